@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.25)
+project(fourge VERSION 0.1.0 LANGUAGES C CXX)
+
+set(FOURGE_CUDA "auto" CACHE STRING "GPU kernels: auto (all, if nvcc is found), all, native (this machine's GPU, if any) or off")
+option(FOURGE_TORCH "Build the PyTorch operators" OFF)
+option(FOURGE_TESTS "Build the C++ tests" OFF)
+option(FOURGE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${FOURGE_WERROR})
+
+# What every part of the library is compiled with. Contraction would change the quantizers' bytes.
+add_library(fourge_settings INTERFACE)
+target_include_directories(fourge_settings INTERFACE include src)
+target_compile_options(fourge_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -ffp-contract=off>)
+
+add_library(fourge SHARED src/ops/checks.cpp src/ops/entry.cpp src/ops/linear.cpp src/ops/quantize.cpp src/ops/storage.cpp)
+target_include_directories(fourge PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_definitions(fourge PRIVATE FOURGE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(fourge PRIVATE fourge_settings)
+target_link_options(fourge PRIVATE -Wl,--exclude-libs,ALL)
+
+add_subdirectory(src/cpu)
+include(cmake/cuda.cmake)
+add_subdirectory(src/cuda)
+
+if(FOURGE_TORCH)
+  add_subdirectory(src/torch)
+endif()
+if(FOURGE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,145 @@
+#include "ops/checks.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "common/error.hpp"
+
+namespace fourge {
+namespace {
+
+// Kernels count rows and columns in 32 bits, with room to round them up; offsets are 64-bit.
+constexpr int64_t kMaxRows = int64_t{1} << 30;
+constexpr int64_t kMaxColumns = int64_t{1} << 28;
+constexpr int64_t kMaxElements = int64_t{1} << 42;
+
+constexpr std::array kTypeNames = {"absent", "bf16", "fp16", "fp32", "nvfp4", "mxfp4", "w4a8"};
+
+struct Axis {
+  int64_t stride, size;
+};
+
+std::array<Axis, 3> axes_of(const fourge_tensor& t) {
+  return {{{t.batch_stride, t.batches}, {t.row_stride, t.rows}, {t.column_stride, t.columns}}};
+}
+
+struct Strides {
+  const fourge_tensor& tensor;
+};
+
+std::ostream& operator<<(std::ostream& stream, Strides strides) {
+  const fourge_tensor& t = strides.tensor;
+  return stream << '(' << t.batch_stride << ", " << t.row_stride << ", " << t.column_stride << ')';
+}
+
+void check_pointer(const char* name, const char* field, const void* pointer, int alignment) {
+  require(pointer != nullptr, name, '.', field, " is NULL");
+  require(reinterpret_cast<uintptr_t>(pointer) % alignment == 0, name, '.', field, " is ", pointer,
+          ", but must be aligned to ", alignment, " bytes");
+}
+
+void check_strides(const char* name, const fourge_tensor& t) {
+  for (const Axis axis : axes_of(t)) {
+    require(axis.size == 1 || (axis.stride >= 0 && axis.stride <= kMaxElements / (axis.size - 1)), name,
+            " has strides ", Strides{t}, ", but they must not be negative or span more than 2^42 elements");
+  }
+}
+
+void check_dense(const char* name, const fourge_tensor& t) {
+  const bool dense = (t.columns == 1 || t.column_stride == 1) && (t.rows == 1 || t.row_stride == t.columns) &&
+                     (t.batches == 1 || t.batch_stride == t.rows * t.columns);
+  require(dense, name, " has strides ", Strides{t}, ", but ", type_name(t.type), " codes of shape ", Shape{t},
+          " must be dense and row-major");
+}
+
+void check_global_scale(const char* name, const fourge_tensor& t) {
+  if (t.global_scale != nullptr) check_pointer(name, "global_scale", t.global_scale, sizeof(float));
+  if (t.type == FOURGE_W4A8 && t.batches * t.rows > 0) {
+    require(t.global_scale != nullptr && t.global_scope == FOURGE_PER_ROW, name,
+            " is w4a8, so it needs a global_scale with the scope FOURGE_PER_ROW");
+  }
+}
+
+}  // namespace
+
+const char* type_name(fourge_type type) { return kTypeNames.at(type); }
+
+std::ostream& operator<<(std::ostream& stream, Shape shape) {
+  stream << '[';
+  if (shape.tensor.batches != 1) stream << shape.tensor.batches << ", ";
+  return stream << shape.tensor.rows << ", " << shape.tensor.columns << ']';
+}
+
+void check_layout(const char* name, const fourge_tensor& t) {
+  const int type = number_in(t.type);
+  require(type > FOURGE_NONE && std::cmp_less(type, kTypeNames.size()), name, ".type is ", type,
+          ", which is not the type of a tensor");
+  require(t.batches >= 0 && t.rows >= 0 && t.columns >= 0, name, " is ", Shape{t},
+          ", but sizes must not be negative");
+  require(t.batches <= kMaxRows && t.rows <= kMaxRows && t.batches * t.rows <= kMaxRows &&
+              t.columns <= kMaxColumns && t.batches * t.rows * t.columns <= kMaxElements,
+          name, " is ", Shape{t}, ", but the limits are 2^30 rows in all, 2^28 columns and 2^42 elements");
+  if (is_plain(t.type)) return;
+  const int scope = number_in(t.global_scope);
+  require(scope >= FOURGE_PER_TENSOR && scope <= FOURGE_PER_ROW, name, ".global_scope is ", scope,
+          ", which is not a fourge_scope");
+  if (is_fp4(t.type)) {
+    require(t.block == 16 || (t.block == 32 && t.type == FOURGE_MXFP4), "block is ", t.block, ", but ",
+            type_name(t.type), " has blocks of ", t.type == FOURGE_MXFP4 ? "32 or 16" : "16");
+  }
+  const int block = is_fp4(t.type) ? t.block : 16;
+  require(t.columns % block == 0, name, " has ", t.columns, " columns, but ", type_name(t.type),
+          " needs a multiple of ", block);
+}
+
+void check_tensor(const char* name, const fourge_tensor& t) {
+  check_layout(name, t);
+  if (!is_plain(t.type)) check_global_scale(name, t);
+  if (is_empty(t)) return;
+  if (is_plain(t.type)) {
+    check_pointer(name, "data", t.data, element_bytes(t.type));
+    check_strides(name, t);
+    return;
+  }
+  check_pointer(name, "data", t.data, t.type == FOURGE_W4A8 ? 16 : 1);
+  if (is_fp4(t.type)) check_pointer(name, "scales", t.scales, 1);
+  check_dense(name, t);
+}
+
+void check_plain(const char* name, const fourge_tensor& t) {
+  check_tensor(name, t);
+  require(is_plain(t.type), name, " is ", type_name(t.type), ", but must be bf16, fp16 or fp32");
+}
+
+void check_plain_output(const char* name, const fourge_tensor& t) {
+  check_plain(name, t);
+  if (is_empty(t)) return;
+  std::array<Axis, 3> axes = axes_of(t);
+  std::sort(axes.begin(), axes.end(), [](Axis a, Axis b) { return a.stride < b.stride; });
+  int64_t span = 1;
+  for (const Axis axis : axes) {
+    if (axis.size == 1) continue;
+    require(axis.stride >= span, name, " is ", Shape{t}, " with strides ", Strides{t},
+            ", but its elements must not overlap");
+    span += axis.stride * (axis.size - 1);
+  }
+}
+
+void check_quantized(const char* name, const fourge_tensor& t) {
+  check_tensor(name, t);
+  require(!is_plain(t.type), name, " is ", type_name(t.type), ", but must be quantized");
+}
+
+void check_fp4_type(const char* name, const fourge_tensor& t) {
+  check_layout(name, t);
+  require(is_fp4(t.type), name, " is ", type_name(t.type), ", but must be nvfp4 or mxfp4");
+}
+
+void check_same_shape(const char* name, const fourge_tensor& t, const char* other_name,
+                      const fourge_tensor& other) {
+  require(t.batches == other.batches && t.rows == other.rows && t.columns == other.columns, name, " is ",
+          Shape{t}, ", but ", other_name, " is ", Shape{other});
+}
+
+}  // namespace fourge

@@ -1,0 +1,48 @@
+#include "ops/checks.hpp"
+#include "ops/entry.hpp"
+
+namespace fourge {
+namespace {
+
+void check_global_scale_source(const fourge_context& context, const fourge_quantize_args& args) {
+  const fourge_tensor& out = args.out;
+  if (args.global_scale_given == 0) {
+    require(out.global_scale != nullptr || out.type == FOURGE_MXFP4 || global_scale_count(out) == 0,
+            "out.global_scale is NULL, but must receive the computed scale");
+    return;
+  }
+  require(out.type != FOURGE_W4A8, "global_scale is given, but w4a8 computes its own for each token");
+  if (context.device != FOURGE_CPU || out.global_scale == nullptr) return;
+  for (int64_t i = 0; i < global_scale_count(out); ++i) {
+    const float scale = out.global_scale[i];
+    require(is_finite(scale) && scale > 0, "global_scale is ", scale, " at index ", i,
+            ", but must be positive and finite");
+  }
+}
+
+}  // namespace
+}  // namespace fourge
+
+using namespace fourge;
+
+fourge_status fourge_quantize(const fourge_context* context, const fourge_quantize_args* args) {
+  return guarded("quantize", [&] {
+    const Backend& backend = backend_of(context);
+    check_plain("x", required(args, "args").x);
+    check_quantized("out", args->out);
+    check_same_shape("out", args->out, "x", args->x);
+    check_global_scale_source(*context, *args);
+    backend.quantize(*context, *args);
+  });
+}
+
+fourge_status fourge_dequantize(const fourge_context* context, const fourge_tensor* x,
+                                const fourge_tensor* out) {
+  return guarded("dequantize", [&] {
+    const Backend& backend = backend_of(context);
+    check_quantized("x", required(x, "x"));
+    check_plain_output("out", required(out, "out"));
+    check_same_shape("out", *out, "x", *x);
+    backend.dequantize(*context, *x, *out);
+  });
+}

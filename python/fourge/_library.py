@@ -1,0 +1,31 @@
+"""Loads the native libraries, and names the operators that they register."""
+
+import ctypes
+from importlib.resources import files
+
+import torch
+
+_path = str(files("fourge") / "libfourge_torch.so")
+torch.ops.load_library(_path)
+
+# The C API is found through the operator library, which links it.
+native = ctypes.CDLL(_path)
+native.fourge_version.restype = ctypes.c_char_p
+native.fourge_linear_config.restype = ctypes.c_char_p
+native.fourge_torch_w4a8_row_bytes.restype = ctypes.c_int64
+native.fourge_torch_w4a8_row_bytes.argtypes = [ctypes.c_int32, ctypes.c_int64]
+
+# Naming the overload once saves resolving it in every call.
+check_scales_op = torch.ops.fourge.check_scales.default
+dequantize_op = torch.ops.fourge.dequantize.default
+linear_op = torch.ops.fourge.linear.default
+linear_scales_op = torch.ops.fourge.linear_scales.default
+quantize_op = torch.ops.fourge.quantize.default
+tile_scales_op = torch.ops.fourge.tile_scales.default
+
+
+def device_number(device: torch.device) -> int:
+    """The C API's number for a device."""
+    if device.type != "cuda":
+        return -1
+    return torch.cuda.current_device() if device.index is None else device.index

@@ -1,0 +1,46 @@
+"""Turns the scales and blocks that callers give into what the operators take."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fourge._shapes import matrices_of
+
+# The first is the default.
+BLOCKS = {"nvfp4": (16,), "mxfp4": (32, 16)}
+
+
+def block_of(operation: str, format: str, block: int | None) -> int:
+    if format not in BLOCKS:
+        formats = "nvfp4, mxfp4, w4a8" if operation == "quantize" else "nvfp4, mxfp4"
+        raise ValueError(f"{operation}: format is {format!r}, but must be one of {formats}")
+    if block is not None and block not in BLOCKS[format]:
+        blocks = " or ".join(str(size) for size in BLOCKS[format])
+        raise ValueError(f"{operation}: block is {block}, but {format} has blocks of {blocks}")
+    return block or BLOCKS[format][0]
+
+
+def scale_tensor(label: str, scale: Tensor | float, device: torch.device, *, may_be_zero: bool) -> Tensor:
+    """An fp32 tensor. A number is checked here, since a GPU cannot refuse it without stalling."""
+    if isinstance(scale, Tensor):
+        return scale.float()
+    if not (0 < scale < math.inf or (may_be_zero and scale == 0)):
+        rule = "finite and not negative" if may_be_zero else "positive and finite"
+        raise ValueError(f"{label} is {scale}, but must be {rule}")
+    return torch.full((), scale, dtype=torch.float32, device=device)
+
+
+def shaped_global_scale(operation: str, scale: Tensor, shape: Sequence[int], stacked: bool) -> Tensor:
+    """`scale` as `[]`, `[rows]`, `[E]` or `[E, N]`. Per row, it may also come in the rows' own shape."""
+    stack, rows = matrices_of(shape, stacked)
+    given = tuple(scale.shape)
+    if given in ((*stack, rows), (*shape[:-1], 1)) or (len(shape) > 1 and given == tuple(shape[:-1])):
+        return scale.reshape(*stack, rows).contiguous()
+    if given == stack:
+        return scale.contiguous()
+    if scale.numel() == 1:
+        return scale.reshape(())
+    allowed = f"[], [{shape[0]}] or [{shape[0]}, {rows}]" if stacked else f"[] or [{rows}]"
+    raise ValueError(f"{operation}: global_scale is {list(given)}, but for {list(shape)} must be {allowed}")

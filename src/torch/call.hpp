@@ -1,0 +1,93 @@
+// One call of an operator: its arguments, its device, its allocations and its failures.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/error.hpp"
+#include "fourge/fourge.h"
+
+namespace fourge::binding {
+
+using torch::stable::Tensor;
+using Sizes = std::vector<int64_t>;
+// PyTorch's own number for a type. The ScalarType of the 2.10 ABI cannot hold every one.
+using Dtype = int32_t;
+
+// The dispatcher's stack. An operator takes all its arguments, in the schema's order, before it
+// checks any: those left on the stack by an exception would leak.
+class Stack {
+ public:
+  explicit Stack(StableIValue* values) : next_argument_(values), next_result_(values) {}
+
+  template <class T>
+  T take() {
+    return torch::stable::detail::to<T>(*next_argument_++);
+  }
+  void give(const Tensor& result) { *next_result_++ = torch::stable::detail::from(result); }
+
+ private:
+  StableIValue* next_argument_;
+  StableIValue* next_result_;
+};
+
+// Where a call runs: the device of its first tensor, on PyTorch's current stream or thread pool.
+class Call {
+ public:
+  Call(const char* name, const Tensor& first);
+
+  [[nodiscard]] const fourge_context* context() const { return &context_; }
+  void check_device(std::string_view name, std::string_view part, const Tensor& tensor) const;
+  [[nodiscard]] Tensor allocate(std::span<const int64_t> sizes, Dtype dtype) const;
+  // PyTorch's allocator keeps it from other streams, and alive for a captured graph.
+  void reserve_workspace(size_t bytes);
+
+ private:
+  const char* first_name_;
+  fourge_context context_{};
+  std::optional<Tensor> workspace_;
+};
+
+// The C API's last error, less the name of the C function.
+std::string_view last_reason();
+void check(fourge_status status);
+
+// Throws what reaches Python as ValueError or RuntimeError.
+[[noreturn]] void raise_in_python(const char* operation, const Error& error);
+
+// An Operator has a kName and a static run(Stack&).
+template <class Operator>
+void boxed(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
+  try {
+    Stack stack(values);
+    Operator::run(stack);
+  } catch (const Error& error) {
+    raise_in_python(Operator::kName, error);
+  }
+}
+
+template <class Value>
+struct Choice {
+  std::string_view name;
+  Value value;
+};
+
+template <class Value, size_t kCount>
+Value choose(const char* argument, std::string_view name, const std::array<Choice<Value>, kCount>& choices) {
+  const auto found = std::find_if(choices.begin(), choices.end(),
+                                  [&](const Choice<Value>& choice) { return choice.name == name; });
+  if (found != choices.end()) return found->value;
+  std::string names;
+  for (const Choice<Value>& choice : choices) names.append(names.empty() ? "" : ", ").append(choice.name);
+  fail(FOURGE_INVALID_ARGUMENT, argument, " is '", name, "', but must be one of ", names);
+}
+
+}  // namespace fourge::binding

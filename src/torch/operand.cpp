@@ -1,0 +1,206 @@
+#include "torch/operand.hpp"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <functional>
+#include <numeric>
+#include <utility>
+
+namespace fourge::binding {
+namespace {
+
+constexpr std::array<Choice<fourge_type>, 3> kFormats = {
+    {{"nvfp4", FOURGE_NVFP4}, {"mxfp4", FOURGE_MXFP4}, {"w4a8", FOURGE_W4A8}}};
+
+struct DtypeName {
+  Dtype dtype;
+};
+
+std::ostream& operator<<(std::ostream& stream, DtypeName name) {
+  return stream << torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(name.dtype));
+}
+
+void check_part(const Call& call, const char* name, const char* part, const Tensor& tensor, Dtype dtype) {
+  call.check_device(name, part, tensor);
+  const Dtype found = dtype_of(tensor);
+  require(found == dtype, name, part, " is ", DtypeName{found}, ", but must be ", DtypeName{dtype});
+  require(tensor.is_contiguous(), name, part, " has gaps or is transposed, but must be contiguous");
+}
+
+fourge_scope scope_of(const char* name, const Tensor& global_scale, const fourge_tensor& t) {
+  const int64_t count = global_scale.numel();
+  if (count == 1 && t.type != FOURGE_W4A8) return FOURGE_PER_TENSOR;
+  if (count == t.batches * t.rows) return FOURGE_PER_ROW;
+  require(count == t.batches, name, ".global_scale is ", Shape{sizes_of(global_scale)},
+          ", but must be one number, one for each of ", t.batches, " matrices or one for each of their ",
+          t.rows, " rows");
+  return FOURGE_PER_BATCH;
+}
+
+// The one stride that steps through dimensions [first, last) as rows, if there is one.
+std::optional<int64_t> row_stride(const Tensor& tensor, size_t first) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  int64_t stride = sizes.back();
+  int64_t rows = 1;
+  for (size_t dim = sizes.size() - 1; dim-- > first;) {
+    if (sizes[dim] == 1) continue;
+    if (rows == 1) stride = strides[dim];
+    if (strides[dim] != stride * rows) return std::nullopt;
+    rows *= sizes[dim];
+  }
+  return stride;
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, Shape shape) {
+  stream << '[';
+  for (size_t i = 0; i < shape.sizes.size(); ++i) stream << (i == 0 ? "" : ", ") << shape.sizes[i];
+  return stream << ']';
+}
+
+std::span<const int64_t> sizes_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return {sizes.data(), sizes.size()};
+}
+
+Dtype dtype_of(const Tensor& tensor) {
+  Dtype dtype = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
+  return dtype;
+}
+
+fourge_type plain_type(const char* name, Dtype dtype) {
+  if (dtype == aoti_torch_dtype_bfloat16()) return FOURGE_BF16;
+  if (dtype == aoti_torch_dtype_float16()) return FOURGE_FP16;
+  require(dtype == aoti_torch_dtype_float32(), name, " is ", DtypeName{dtype},
+          ", but must be bf16, fp16 or fp32");
+  return FOURGE_FP32;
+}
+
+fourge_type quantized_type(std::string_view format) { return choose("format", format, kFormats); }
+
+fourge_tensor dense_layout(const char* name, fourge_type type, std::span<const int64_t> sizes, bool stacked) {
+  require(!sizes.empty(), name, " is [], but needs at least one dimension");
+  require(!stacked || sizes.size() == 3, name, " is ", Shape{sizes}, ", but a stack has three dimensions");
+  const int64_t rows =
+      std::accumulate(sizes.begin() + (stacked ? 1 : 0), sizes.end() - 1, int64_t{1}, std::multiplies{});
+  fourge_tensor layout = fourge_matrix(type, rows, sizes.back(), nullptr);
+  layout.batches = stacked ? sizes.front() : 1;
+  return layout;
+}
+
+fourge_tensor quantized_layout(const char* name, std::string_view format, int64_t block,
+                               std::span<const int64_t> sizes, bool stacked) {
+  fourge_tensor layout = dense_layout(name, quantized_type(format), sizes, stacked);
+  require(std::in_range<int32_t>(block), "block is ", block, ", but must fit in 32 bits");
+  if (layout.type != FOURGE_W4A8) layout.block = static_cast<int32_t>(block);
+  return layout;
+}
+
+fourge_storage storage_of(const Call& call, const char* name, const fourge_tensor& layout) {
+  fourge_storage storage{};
+  const fourge_status status = fourge_storage_of(call.context()->device, &layout, &storage);
+  constexpr std::string_view kNameInC = "tensor";
+  if (status != FOURGE_OK && last_reason().starts_with(kNameInC)) {
+    fail(status, name, last_reason().substr(kNameInC.size()));
+  }
+  check(status);
+  return storage;
+}
+
+Tensor allocate_scales(const Call& call, const char* name, const fourge_tensor& layout, bool stacked) {
+  const std::array sizes = {layout.batches, storage_of(call, name, layout).scale_bytes};
+  return call.allocate(std::span(sizes).subspan(stacked ? 0 : 1), aoti_torch_dtype_uint8());
+}
+
+void attach_scales(const Call& call, const char* name, const Tensor& scales, const Tensor& global_scale,
+                   fourge_tensor& layout) {
+  check_part(call, name, ".scales", scales, aoti_torch_dtype_uint8());
+  check_part(call, name, ".global_scale", global_scale, aoti_torch_dtype_float32());
+  const int64_t bytes = layout.batches * storage_of(call, name, layout).scale_bytes;
+  require(scales.numel() == bytes, name, ".scales has ", scales.numel(), " bytes, but its tiles take ",
+          bytes);
+  layout.scales = static_cast<uint8_t*>(scales.data_ptr());
+  layout.global_scale = static_cast<float*>(global_scale.data_ptr());
+  layout.global_scope = scope_of(name, global_scale, layout);
+}
+
+const float* optional_scalar(const Call& call, const char* name, const std::optional<Tensor>& tensor) {
+  if (!tensor) return nullptr;
+  require(tensor->numel() == 1, name, " is ", Shape{sizes_of(*tensor)}, ", but must be one number");
+  check_part(call, name, "", *tensor, aoti_torch_dtype_float32());
+  return static_cast<const float*>(tensor->data_ptr());
+}
+
+Operand::Operand(const char* name, Stack& stack)
+    : name_(name),
+      data_(stack.take<Tensor>()),
+      scales_(stack.take<std::optional<Tensor>>()),
+      global_scale_(stack.take<std::optional<Tensor>>()),
+      format_(stack.take<std::optional<std::string>>()),
+      block_(stack.take<int64_t>()) {}
+
+Operand Operand::allocate(const Call& call, const char* name, const Sizes& sizes, Dtype dtype) {
+  plain_type(name, dtype);
+  return {name, call.allocate(sizes, dtype)};
+}
+
+Operand Operand::allocate(const Call& call, const char* name, const Sizes& sizes, bool stacked,
+                          const std::string& format, int64_t block, Tensor global_scale) {
+  const fourge_tensor layout = quantized_layout(name, format, block, sizes, stacked);
+  Sizes code_sizes = sizes;
+  code_sizes.back() = storage_of(call, name, layout).row_bytes;
+  Operand result(name, call.allocate(code_sizes, aoti_torch_dtype_uint8()));
+  result.scales_ = allocate_scales(call, name, layout, stacked);
+  result.global_scale_ = std::move(global_scale);
+  result.format_ = format;
+  result.block_ = block;
+  return result;
+}
+
+Sizes Operand::sizes() const {
+  const auto stored = sizes_of(data_);
+  Sizes sizes(stored.begin(), stored.end());
+  if (format_ && !sizes.empty()) sizes.back() = *format_ == "w4a8" ? block_ : 2 * sizes.back();
+  return sizes;
+}
+
+fourge_tensor Operand::describe(const Call& call, bool stacked) {
+  call.check_device(name_, "", data_);
+  return is_quantized() ? describe_quantized(call, stacked) : describe_plain(stacked);
+}
+
+fourge_tensor Operand::describe_plain(bool stacked) {
+  fourge_tensor layout = dense_layout(name_, plain_type(name_, dtype_of(data_)), sizes_of(data_), stacked);
+  if (const std::optional<int64_t> stride = row_stride(data_, stacked ? 1 : 0)) {
+    const auto strides = data_.strides();
+    layout.row_stride = *stride;
+    layout.column_stride = strides.back();
+    if (stacked) layout.batch_stride = strides.front();
+  } else {
+    data_ = torch::stable::contiguous(data_);
+  }
+  layout.data = data_.data_ptr();
+  return layout;
+}
+
+fourge_tensor Operand::describe_quantized(const Call& call, bool stacked) const {
+  require(scales_ && global_scale_, name_, " is ", *format_, ", but lacks scales or a global scale");
+  fourge_tensor layout = quantized_layout(name_, *format_, block_, sizes(), stacked);
+  // Each matrix of a stack pads its own tiles of scales; w4a8 has none.
+  require(stacked == is_quantized_stack() || layout.type == FOURGE_W4A8, name_,
+          " was quantized with stacked=", stacked ? "False, but w is a stack" : "True, but w is not a stack");
+  check_part(call, name_, ".codes", data_, aoti_torch_dtype_uint8());
+  attach_scales(call, name_, *scales_, *global_scale_, layout);
+  if (layout.type == FOURGE_W4A8) {
+    const int64_t bytes = storage_of(call, name_, layout).row_bytes;
+    require(data_.sizes().back() == bytes, name_, ".codes has rows of ", data_.sizes().back(),
+            " bytes, but on this device they take ", bytes, "; move w4a8 tensors with QTensor.to");
+  }
+  layout.data = data_.data_ptr();
+  return layout;
+}
+
+}  // namespace fourge::binding

@@ -1,0 +1,78 @@
+"""Decides which layers can be replaced without changing what the model computes."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from fourge.conversion.module_index import ModuleIndex
+from fourge.nn import Linear
+
+_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _dense_class(module: nn.Module) -> type[nn.Module] | None:
+    for base in type(module).__mro__:
+        # transformers is optional and slow to import, so its class is known by name.
+        if base is nn.Linear or (base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+            return base
+    return None
+
+
+def is_dense(module: nn.Module) -> bool:
+    return _dense_class(module) is not None
+
+
+def dense_weight(layer: nn.Module) -> torch.Tensor:
+    """The weight as [N, K]. Conv1D holds its transpose."""
+    weight = layer.get_parameter("weight").detach()
+    return weight if isinstance(layer, nn.Linear) else weight.T
+
+
+def _reason_in_layer(layer: nn.Module) -> str | None:
+    if isinstance(layer, Linear):
+        return "already quantized"
+    base = _dense_class(layer)
+    if base is None or type(layer).forward is not base.forward or "forward" in vars(layer):
+        return "has a forward pass of its own"
+    if type(layer._parameters.get("weight")) is not nn.Parameter:
+        return "its weight is not a plain parameter"
+    if set(layer._parameters) - {"weight", "bias"} or layer._buffers or layer._modules:
+        return "holds more than a weight and a bias"
+    return None
+
+
+def _reason_in_model(name: str, index: ModuleIndex) -> str | None:
+    names = index.aliases(name)
+    if any(isinstance(index.parent(alias), nn.MultiheadAttention) for alias in names):
+        return "nn.MultiheadAttention multiplies by its weight without calling it"
+    for holder in index.aliases(f"{name}.weight"):
+        if holder.rpartition(".")[0] not in names:
+            return f"its weight is tied to {holder}"
+    return None
+
+
+def _reason_in_weight(weight: torch.Tensor, block: int) -> str | None:
+    if weight.dtype not in _FLOAT_TYPES:
+        return f"its weight is {weight.dtype}, not bf16, fp16 or fp32"
+    if weight.dim() != 2 or weight.numel() == 0:
+        return f"its weight has the shape {list(weight.shape)}"
+    if weight.shape[1] % block:
+        return f"its input width, {weight.shape[1]}, is no multiple of {block}"
+    # The extremes show any NaN or infinity, where weight.isfinite() would take more memory than the codes.
+    if not weight.is_meta and not (weight.amin().isfinite() and weight.amax().isfinite()):
+        return "its weight holds a NaN or an infinity"
+    return None
+
+
+def reason_to_keep(name: str, index: ModuleIndex, skip: Sequence[str], block: int) -> str | None:
+    for pattern in skip:
+        if any(fnmatchcase(f".{alias}.", f"*.{pattern}.*") for alias in index.aliases(name)):
+            return f"matches the skip pattern {pattern!r}"
+    layer = index.model.get_submodule(name)
+    return (
+        _reason_in_layer(layer)
+        or _reason_in_model(name, index)
+        or _reason_in_weight(dense_weight(layer), block)
+    )

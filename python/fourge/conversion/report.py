@@ -1,0 +1,53 @@
+"""What `convert` did to a model."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from torch import nn
+
+_NAMES_SHOWN = 3
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """Of all parameters and buffers, counting shared ones once."""
+    return sum(tensor.nbytes for tensor in itertools.chain(model.parameters(), model.buffers()))
+
+
+def _size(count: int) -> str:
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / unit:.1f} {name}"
+
+
+def _abridged(names: list[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+@dataclass
+class ConversionReport:
+    format: str
+    precision: str
+    converted: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why each of the other linear layers stayed as it was."""
+    bytes_before: int = 0
+    bytes_after: int = 0
+
+    @property
+    def bytes_saved(self) -> int:
+        return self.bytes_before - self.bytes_after
+
+    def memory_summary(self) -> str:
+        after, before, saved = map(_size, (self.bytes_after, self.bytes_before, self.bytes_saved))
+        return f"Weight memory: {after}, from {before} ({saved} saved)"
+
+    def __str__(self) -> str:
+        total = len(self.converted) + len(self.skipped)
+        heading = (
+            f"Converted {len(self.converted)} of {total} linear layers to {self.format}, in {self.precision}"
+        )
+        lines = [f"{heading}: {_abridged(self.converted)}" if self.converted else heading]
+        for reason in dict.fromkeys(self.skipped.values()):
+            names = [name for name in self.skipped if self.skipped[name] == reason]
+            lines.append(f"Skipped {_abridged(names)}: {reason}")
+        return "\n".join([*lines, self.memory_summary()])

@@ -1,0 +1,3 @@
+from fourge.cli import main
+
+main()

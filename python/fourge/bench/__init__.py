@@ -1,0 +1,1 @@
+"""Times Fourge beside its peers: `suites` says what, `timing` how, and `report` shows it."""

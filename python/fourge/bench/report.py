@@ -1,0 +1,143 @@
+"""Writes results as a table or as JSON, a row at a time, so that a run cut short keeps its rows."""
+
+import dataclasses
+import json
+import platform
+import statistics
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from typing import Protocol, TextIO
+
+import torch
+
+from fourge.bench.runner import CaseT, Contender, Outcome, Row
+from fourge.bench.timing import Method
+
+Speedups = dict[str, dict[str, float]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What a reader needs to repeat the run."""
+
+    suite: str
+    device: str
+    versions: dict[str, str]
+    method: Method
+
+
+def describe(suite: str, device: torch.device, method: Method) -> Setting:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        vectors = torch.backends.cpu.get_cpu_capability()
+        name = f"{platform.machine()} CPU ({vectors}), {torch.get_num_threads()} threads"
+    packages = (
+        found for name in ("fourge", "humming-kernels") for found in metadata.distributions(name=name)
+    )
+    versions = {"torch": str(torch.__version__)} | {package.name: package.version for package in packages}
+    return Setting(suite, name, versions, method)
+
+
+def _geometric_speedups(rows: Sequence[Row], ours: str, peer: str) -> dict[str, float]:
+    ratios: dict[str, list[float]] = {}
+    for row in rows:
+        our_time, peer_time = row.outcomes[ours].microseconds, row.outcomes[peer].microseconds
+        if our_time and peer_time:
+            for group in ("all", f"M={row.sizes['M']}"):
+                ratios.setdefault(group, []).append(peer_time / our_time)
+    return {group: statistics.geometric_mean(values) for group, values in ratios.items()}
+
+
+def speedups(rows: Sequence[Row], contenders: Sequence[Contender[CaseT]]) -> Speedups:
+    """Geometric means of a peer's time over ours, on the rows where both have one."""
+    return {
+        f"{ours.name} over {peer.name}": means
+        for ours in contenders
+        for peer in contenders
+        if ours.ours and not peer.ours and (means := _geometric_speedups(rows, ours.name, peer.name))
+    }
+
+
+class Report(Protocol):
+    def add(self, row: Row) -> None: ...
+
+    def finish(self, speedups: Speedups) -> None: ...
+
+
+class JsonReport:
+    """One JSON object, with each row on a line of its own."""
+
+    def __init__(self, setting: Setting, file: TextIO) -> None:
+        self._file = file
+        self._separator = ""
+        print(f'{{"setting": {json.dumps(dataclasses.asdict(setting))}, "rows": [', end="", file=file)
+
+    def add(self, row: Row) -> None:
+        print(
+            self._separator,
+            json.dumps(dataclasses.asdict(row)),
+            sep="\n",
+            end="",
+            file=self._file,
+            flush=True,
+        )
+        self._separator = ","
+
+    def finish(self, speedups: Speedups) -> None:
+        print(f'\n], "speedups": {json.dumps(speedups)}}}', file=self._file, flush=True)
+
+
+def _cell(outcome: Outcome) -> str:
+    return outcome.status if outcome.microseconds is None else f"{outcome.microseconds:.1f}"
+
+
+def _method_in_words(method: Method) -> str:
+    words = [
+        "graph replays" if method.graph else "eager calls",
+        f"{method.rounds} x {method.turn_seconds * 1e3:g} ms",
+        f"rotating {method.rotate_bytes / 2**20:g} MiB of weights" if method.rotate_bytes else "one weight",
+    ]
+    return ", ".join(words + ["activations already quantized"] * method.prequantized)
+
+
+class TableReport:
+    def __init__(self, setting: Setting, file: TextIO) -> None:
+        self._file = file
+        self._widths: list[int] = []
+        self._notes: dict[tuple[str, str], str] = {}
+        versions = ", ".join(f"{name} {version}" for name, version in setting.versions.items())
+        self._print(f"{setting.suite} on {setting.device}; {versions}")
+        self._print(f"Median microseconds a call: {_method_in_words(setting.method)}\n")
+
+    def _print(self, line: str) -> None:
+        print(line, file=self._file, flush=True)
+
+    def _print_cells(self, cells: Iterable[str]) -> None:
+        self._print("  ".join(cell.rjust(width) for cell, width in zip(cells, self._widths, strict=True)))
+
+    def add(self, row: Row) -> None:
+        if not self._widths:
+            self._widths = [5] * len(row.sizes) + [max(9, len(name)) for name in row.outcomes]
+            self._print_cells([*row.sizes, *row.outcomes])
+        self._print_cells([*map(str, row.sizes.values()), *map(_cell, row.outcomes.values())])
+        for name, outcome in row.outcomes.items():
+            if outcome.message:
+                self._notes.setdefault((name, outcome.status), outcome.message)
+
+    def finish(self, speedups: Speedups) -> None:
+        if speedups:
+            title = "Speed-up, geometric mean"
+            groups = list(dict.fromkeys(group for means in speedups.values() for group in means))
+            width = max(map(len, [title, *speedups]))
+            self._widths = [width] + [max(6, len(group)) for group in groups]
+            self._print("")
+            self._print_cells([title.ljust(width), *groups])
+            for pair, means in speedups.items():
+                self._print_cells(
+                    [pair.ljust(width), *(f"{means[g]:.2f}" if g in means else "-" for g in groups)]
+                )
+        if self._notes:
+            self._print("")
+        for (name, status), message in self._notes.items():
+            self._print(f"{name} {status}: {message}")

@@ -1,0 +1,24 @@
+"""The `fourge` command."""
+
+import sys
+
+import typer
+
+from fourge.cli import bench, generate
+from fourge.cli.errors import CommandError
+
+app = typer.Typer(
+    help="Fused 4-bit kernels for CPUs and NVIDIA GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate.generate)
+app.command()(bench.bench)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fourge")
+    except CommandError as error:
+        sys.exit(f"fourge: {error}")

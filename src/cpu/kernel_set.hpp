@@ -1,0 +1,26 @@
+// The operations that are compiled once for each instruction set.
+#pragma once
+
+#include "fourge/fourge.h"
+
+namespace fourge::cpu {
+
+struct KernelSet {
+  const char* name;
+  void (*quantize)(const fourge_context&, const fourge_quantize_args&);
+  void (*dequantize)(const fourge_context&, const fourge_tensor& x, const fourge_tensor& out);
+  size_t (*linear_workspace_bytes)(const fourge_linear_args&);
+  void (*linear)(const fourge_context&, const fourge_linear_args&);
+};
+
+namespace avx512 {
+extern const KernelSet kKernels;
+}
+namespace avx2 {
+extern const KernelSet kKernels;
+}
+namespace portable {
+extern const KernelSet kKernels;
+}
+
+}  // namespace fourge::cpu

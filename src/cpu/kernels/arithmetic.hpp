@@ -1,0 +1,93 @@
+// The two ways to multiply a run of weights by a run of activations. Each gives:
+//   Token       16 activations, as the product reads them
+//   Weights     16 weights of each of kLanes rows, expanded
+//   kVectors, kTokens   the block of sums that fits in registers
+#pragma once
+
+#include "cpu/kernels/decoder.hpp"
+
+namespace fourge::cpu::FOURGE_ISA {
+
+// Sums for kTokens tokens and kVectors x kLanes weight rows.
+template <size_t kTokens, size_t kVectors>
+using Sums = std::array<std::array<Floats, kVectors>, kTokens>;
+
+// Exact weights times fp32 activations.
+struct FloatArithmetic {
+  using Token = std::array<float, kRun>;
+  using Weights = std::array<Floats, kRun>;
+
+  static constexpr int kVectors = 2;
+  static constexpr int kTokens = Simd::kRegisters == 32 ? 8 : 6;
+  static constexpr int kUnbufferedTokens = 4;
+  static constexpr int kPanelRuns = 128 / kLanes;
+  static constexpr int kCyclesPerRun = 16;
+
+  static FOURGE_INLINE void expand(const Chunk& chunk, int run, Weights& weights) {
+    const std::array<Words, 2> codes = {chunk.codes[2 * run], chunk.codes[2 * run + 1]};
+    const Floats scale = chunk.scales[run];
+#pragma GCC unroll 16
+    for (int i = 0; i < kRun; ++i) weights[i] = Simd::e2m1(codes[i / 8] >> (i % 8 * 4)) * scale;
+  }
+
+  template <size_t kCount, size_t kWidth>
+  static FOURGE_INLINE void multiply(const std::array<Weights, kWidth>& weights, const Token* tokens,
+                                     Sums<kCount, kWidth>& sums) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kRun; ++i) {
+#pragma GCC unroll 16
+      for (size_t token = 0; token < kCount; ++token) {
+#pragma GCC unroll 4
+        for (size_t v = 0; v < kWidth; ++v) {
+          sums[token][v] = Simd::multiply_add(weights[v][i], broadcast(tokens[token][i]), sums[token][v]);
+        }
+      }
+    }
+  }
+};
+
+// Exact weights, as bytes and a scale, times Int8Blocks. `Set` is Simd, which may have no byte_dot.
+template <class Set>
+struct ByteArithmetic {
+  using Token = Int8Block;
+  struct Weights {
+    std::array<Words, kRun / 4> bytes;
+    Floats scale;
+  };
+
+  static constexpr int kVectors = Set::kRegisters == 32 ? 2 : 1;
+  static constexpr int kTokens = 8;
+  static constexpr int kUnbufferedTokens = 4;
+  static constexpr int kPanelRuns = 512 / (kVectors * kLanes) * 2;
+  static constexpr int kCyclesPerRun = 5;
+
+  static FOURGE_INLINE void expand(const Chunk& chunk, int run, Weights& weights) {
+    // Twice each code's value, plus kWeightOffset.
+    static constexpr std::array<uint8_t, 16> kBytes = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                       12, 11, 10, 9,  8,  6,  4,  0};
+#pragma GCC unroll 4
+    for (int i = 0; i < kRun / 4; ++i) {
+      weights.bytes[i] = Set::look_up(kBytes, chunk.codes[2 * run + i / 2] >> (i % 2 * 4) & 0x0F0F0F0F);
+    }
+    weights.scale = chunk.scales[run];
+  }
+
+  template <size_t kCount, size_t kWidth>
+  static FOURGE_INLINE void multiply(const std::array<Weights, kWidth>& weights, const Token* tokens,
+                                     Sums<kCount, kWidth>& sums) {
+#pragma GCC unroll 16
+    for (size_t token = 0; token < kCount; ++token) {
+      const Int8Block& block = tokens[token];
+      std::array<Words, kRun / 4> bytes;
+#pragma GCC unroll 4
+      for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = broadcast(load<uint32_t>(&block.values[4 * i]));
+#pragma GCC unroll 4
+      for (size_t v = 0; v < kWidth; ++v) {
+        const Words dot = Set::byte_dot(broadcast(block.origin), weights[v].bytes, bytes);
+        sums[token][v] = Set::multiply_add(as_floats(dot) - block.excess, weights[v].scale, sums[token][v]);
+      }
+    }
+  }
+};
+
+}  // namespace fourge::cpu::FOURGE_ISA

@@ -1,0 +1,13 @@
+// This instruction set's entry points, which its KernelSet lists.
+#pragma once
+
+#include "fourge/fourge.h"
+
+namespace fourge::cpu::FOURGE_ISA {
+
+void quantize_tensor(const fourge_context& context, const fourge_quantize_args& args);
+void dequantize_tensor(const fourge_context& context, const fourge_tensor& x, const fourge_tensor& out);
+size_t linear_workspace_bytes(const fourge_linear_args& args);
+void linear(const fourge_context& context, const fourge_linear_args& args);
+
+}  // namespace fourge::cpu::FOURGE_ISA

@@ -1,0 +1,141 @@
+// Sums one tile of a product over K.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/kernels/schedule.hpp"
+#include "cpu/kernels/tokens.hpp"
+
+namespace fourge::cpu::FOURGE_ISA {
+
+// x . transpose(w) for a tile, by token. Entries past the tile's rows hold anything.
+struct alignas(64) TileSums : std::array<std::array<float, Tile::kRows>, Tile::kMaxTokens> {};
+
+// Calls body(std::integral_constant<size_t, count>), for a count from 1 to kMax.
+template <size_t kMax, class Body>
+FOURGE_INLINE void with_count(size_t count, const Body& body) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_count<kMax - 1>(count, body);
+  }
+  body(std::integral_constant<size_t, kMax>{});
+}
+
+template <class Decoder, class Arithmetic>
+class TileProduct {
+ public:
+  TileProduct(const fourge_tensor& w, const PackedTokens<Arithmetic>& tokens, const Tile& tile,
+              TileSums& sums)
+      : w_(w), tokens_(tokens), tile_(tile), sums_(sums) {}
+
+  void compute() {
+    memset(sums_.data(), 0, tile_.tokens * sizeof(sums_[0]));
+    if (tokens_.runs() == 0) return;
+    const int vectors = ceil_div(tile_.rows, kLanes);
+    for (int v = 0; v < kTileVectors; ++v) {
+      decoders_[v] = Decoder(w_, tile_.batch, tile_.first_row + int64_t{kLanes} * smaller(v, vectors - 1));
+    }
+    if (tile_.tokens <= Arithmetic::kUnbufferedTokens) {
+      with_count<Arithmetic::kUnbufferedTokens>(tile_.tokens, [&](auto count) {
+        for (int v = 0; v < vectors; ++v) multiply_unbuffered<count>(v);
+      });
+    } else {
+      for (int v = 0; v < vectors; v += kVectors) multiply_by_panels(v);
+    }
+    apply_factors();
+  }
+
+ private:
+  using Token = typename Arithmetic::Token;
+  using Weights = typename Arithmetic::Weights;
+  static constexpr int kVectors = Arithmetic::kVectors;
+  static constexpr int kTileVectors = Tile::kRows / kLanes;
+  // Expanded weights that stay in the first-level cache while the tokens pass.
+  using Panel = std::array<std::array<Weights, kVectors>, Arithmetic::kPanelRuns>;
+
+  static_assert(Tile::kMaxTokens % Arithmetic::kTokens == 0 && kTileVectors % kVectors == 0 &&
+                Arithmetic::kPanelRuns % kChunkRuns == 0);
+
+  // Calls body(chunk, run in the chunk, run in the row) for the runs from `begin` to `end`.
+  template <class Body>
+  static FOURGE_INLINE void for_each_run(const Decoder& decoder, int64_t begin, int64_t end,
+                                         const Body& body) {
+    for (int64_t first = begin; first < end; first += kChunkRuns) {
+      const int runs = static_cast<int>(smaller<int64_t>(end - first, kChunkRuns));
+      Chunk chunk;
+      decoder.prefetch(first, Tile::kRows);
+      decoder.decode(first, runs, chunk);
+#pragma GCC unroll 1
+      for (int run = 0; run < runs; ++run) body(chunk, run, first + run);
+    }
+  }
+
+  // With few tokens, weights go from the decoder straight into the sums.
+  template <size_t kCount>
+  [[gnu::noinline]] void multiply_unbuffered(int vector) {
+    const Token* tokens = tokens_.group(tile_.batch, tile_.first_token);
+    Sums<kCount, 1> sums{};
+    for_each_run(decoders_[vector], 0, tokens_.runs(), [&](const Chunk& chunk, int run, int64_t at) {
+      std::array<Weights, 1> weights;
+      Arithmetic::expand(chunk, run, weights[0]);
+      Arithmetic::multiply(weights, tokens + at * kCount, sums);
+    });
+    accumulate(sums, 0, vector);
+  }
+
+  [[gnu::noinline]] void multiply_by_panels(int first_vector) {
+    Panel panel;
+    for (int64_t begin = 0; begin < tokens_.runs(); begin += Arithmetic::kPanelRuns) {
+      const int64_t end = smaller(begin + Arithmetic::kPanelRuns, tokens_.runs());
+      for (int v = 0; v < kVectors; ++v) {
+        for_each_run(decoders_[first_vector + v], begin, end, [&](const Chunk& chunk, int run, int64_t at) {
+          Arithmetic::expand(chunk, run, panel[at - begin][v]);
+        });
+      }
+      for (int token = 0; token < tile_.tokens; token += Arithmetic::kTokens) {
+        const Token* group = tokens_.group(tile_.batch, tile_.first_token + token);
+        with_count<Arithmetic::kTokens>(smaller(tile_.tokens - token, Arithmetic::kTokens), [&](auto count) {
+          multiply_panel<count>(panel, end - begin, group + begin * count, token, first_vector);
+        });
+      }
+    }
+  }
+
+  template <size_t kCount>
+  [[gnu::noinline]] void multiply_panel(const Panel& panel, int64_t runs, const Token* tokens,
+                                        int first_token, int first_vector) {
+    Sums<kCount, kVectors> sums{};
+#pragma GCC unroll 1
+    for (int64_t run = 0; run < runs; ++run) Arithmetic::multiply(panel[run], tokens + run * kCount, sums);
+    accumulate(sums, first_token, first_vector);
+  }
+
+  template <size_t kCount, size_t kWidth>
+  FOURGE_INLINE void accumulate(const Sums<kCount, kWidth>& sums, int first_token, int first_vector) {
+#pragma GCC unroll 16
+    for (size_t token = 0; token < kCount; ++token) {
+#pragma GCC unroll 4
+      for (size_t v = 0; v < kWidth; ++v) {
+        float* total = &sums_[first_token + token][(first_vector + v) * kLanes];
+        store(total, load<Floats>(total) + sums[token][v]);
+      }
+    }
+  }
+
+  void apply_factors() {
+    const float* token_factors = tokens_.factors(tile_.batch, tile_.first_token);
+    for (int token = 0; token < tile_.tokens; ++token) {
+      for (size_t v = 0; v < kTileVectors; ++v) {
+        float* total = &sums_[token][v * kLanes];
+        store(total, load<Floats>(total) * decoders_[v].row_factors() * token_factors[token]);
+      }
+    }
+  }
+
+  const fourge_tensor& w_;
+  const PackedTokens<Arithmetic>& tokens_;
+  const Tile& tile_;
+  TileSums& sums_;
+  std::array<Decoder, kTileVectors> decoders_;
+};
+
+}  // namespace fourge::cpu::FOURGE_ISA

@@ -1,0 +1,9 @@
+#include "cpu/kernel_set.hpp"
+#include "cpu/kernels/operations.hpp"
+
+namespace fourge::cpu::FOURGE_ISA {
+
+const KernelSet kKernels = {FOURGE_ISA_NAME, quantize_tensor, dequantize_tensor, linear_workspace_bytes,
+                            linear};
+
+}  // namespace fourge::cpu::FOURGE_ISA

@@ -1,0 +1,74 @@
+// AVX-512 with VNNI: Cascade Lake, Zen 4 and later.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands in its own intrinsics.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include <array>
+
+#include "format/minifloat.hpp"
+
+// NOLINTBEGIN(portability-simd-intrinsics)
+namespace fourge::cpu::avx512 {
+
+struct Simd {
+  static constexpr int kLanes = 16;
+  static constexpr int kRegisters = 32;
+  static constexpr bool kHasByteDot = true;
+  using Floats [[gnu::vector_size(64)]] = float;
+  using Words [[gnu::vector_size(64)]] = uint32_t;
+
+  static FOURGE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+  static FOURGE_INLINE Words load_words(const uint8_t* at, int count) {
+    return words_of(_mm512_maskz_loadu_epi32(static_cast<__mmask16>((1U << count) - 1), at));
+  }
+
+  static FOURGE_INLINE Words every_fourth_word(const uint8_t* at, uint32_t first) {
+    const __m512i index = native(Words{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28} + first);
+    const auto half = [&](const uint8_t* from) {
+      return _mm512_permutex2var_epi32(_mm512_loadu_si512(from), index, _mm512_loadu_si512(from + 64));
+    };
+    return words_of(_mm512_mask_blend_epi32(0xFF00, half(at), half(at + 128)));
+  }
+
+  template <bool kHigh>
+  static FOURGE_INLINE Words zip_words(Words a, Words b) {
+    return words_of(kHigh ? _mm512_unpackhi_epi32(native(a), native(b))
+                          : _mm512_unpacklo_epi32(native(a), native(b)));
+  }
+
+  template <bool kOdd>
+  static FOURGE_INLINE Words unzip_parts(Words a, Words b) {
+    return words_of(_mm512_shuffle_i32x4(native(a), native(b), kOdd ? 0xDD : 0x88));
+  }
+
+  static FOURGE_INLINE Floats e2m1(Words words) {
+    constexpr Floats kValues = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps(native(words), kValues);
+  }
+
+  static FOURGE_INLINE Words look_up(const std::array<uint8_t, 16>& table, Words nibbles) {
+    const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table.data()));
+    return words_of(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(entries), native(nibbles)));
+  }
+
+  static FOURGE_INLINE Words byte_dot(Words sum, const std::array<Words, 4>& a,
+                                      const std::array<Words, 4>& b) {
+    for (int i = 0; i < 4; ++i) sum = words_of(_mm512_dpbusd_epi32(native(sum), native(a[i]), native(b[i])));
+    return sum;
+  }
+
+ private:
+  static FOURGE_INLINE __m512i native(Words words) { return bit_cast<__m512i>(words); }
+  static FOURGE_INLINE Words words_of(__m512i bits) { return bit_cast<Words>(bits); }
+};
+
+}  // namespace fourge::cpu::avx512
+// NOLINTEND(portability-simd-intrinsics)

@@ -1,0 +1,68 @@
+// Vectors for the instruction set that this translation unit is compiled for.
+//
+// Arithmetic is the compiler's own vector extension. Each set's `Simd` adds what that lacks:
+//   multiply_add(a, b, c)        a x b + c
+//   load_words(at, count)        the first `count` 32-bit words, then zeros, reading no further
+//   every_fourth_word(at, first) words first, first + 4, ... of 4 x kLanes words
+//   zip_words<high>(a, b)        within each 128-bit part, one half's words from a and b in turn
+//   unzip_parts<odd>(a, b)       the even or the odd 128-bit parts of a followed by b
+//   e2m1(words)                  the value of each lane's lowest nibble
+// and, if it has a fast 8-bit product (kHasByteDot):
+//   look_up(table, nibbles)      the table's entry for each byte
+//   byte_dot(sum, a, b)          sum + the products of each lane's 16 unsigned and 16 signed bytes
+#pragma once
+
+#include FOURGE_ISA_HEADER
+
+namespace fourge::cpu::FOURGE_ISA {
+
+inline constexpr int kLanes = Simd::kLanes;
+using Floats = Simd::Floats;
+using Words = Simd::Words;
+
+template <class T>
+FOURGE_INLINE T load(const void* at) {
+  T value;
+  memcpy(&value, at, sizeof(T));
+  return value;
+}
+
+template <class T>
+FOURGE_INLINE void store(void* at, const T& value) {
+  memcpy(at, &value, sizeof(T));
+}
+
+// Subtracting zero changes no value, so it compiles to the broadcast alone.
+FOURGE_INLINE Floats broadcast(float value) { return value - Floats{}; }
+FOURGE_INLINE Words broadcast(uint32_t value) { return value - Words{}; }
+
+FOURGE_INLINE Floats as_floats(Words words) { return bit_cast<Floats>(words); }
+FOURGE_INLINE Words as_words(Floats floats) { return bit_cast<Words>(floats); }
+
+using Square = std::array<Words, kLanes>;
+
+// Two rounds transpose the words within 128-bit parts, and the rest transpose the parts.
+FOURGE_INLINE void transpose(Square& square) {
+#pragma GCC unroll 2
+  for (int round = 0; round < 2; ++round) {
+    const Square before = square;
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes; i += 2) {
+      const int from = i / 4 * 4 + i % 4 / 2;
+      square[i] = Simd::zip_words<false>(before[from], before[from + 2]);
+      square[i + 1] = Simd::zip_words<true>(before[from], before[from + 2]);
+    }
+  }
+#pragma GCC unroll 2
+  for (int parts = 1; parts < kLanes / 4; parts *= 2) {
+    const Square before = square;
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const int from = i / 4 * 8 + i % 4;
+      square[i] = Simd::unzip_parts<false>(before[from], before[from + 4]);
+      square[i + kLanes / 2] = Simd::unzip_parts<true>(before[from], before[from + 4]);
+    }
+  }
+}
+
+}  // namespace fourge::cpu::FOURGE_ISA

@@ -1,0 +1,27 @@
+find_package(GTest REQUIRED)
+find_package(Threads REQUIRED)
+
+add_executable(fourge_tests arguments_test.cpp format_test.cpp linear_cases_test.cpp linear_test.cpp
+                            quantize_test.cpp support.cpp threads_test.cpp)
+target_link_libraries(fourge_tests PRIVATE fourge fourge_settings GTest::gtest_main Threads::Threads)
+add_test(NAME cpp COMMAND fourge_tests)
+
+# Only `linear` takes a config; the other operations follow FOURGE_CPU.
+foreach(cap avx2 portable)
+  add_test(NAME cpp_${cap} COMMAND fourge_tests --gtest_filter=*Quantize*:Configs.*)
+  set_tests_properties(cpp_${cap} PROPERTIES ENVIRONMENT FOURGE_CPU=${cap})
+endforeach()
+
+add_executable(fourge_c_test c_test.c)
+set_target_properties(fourge_c_test PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
+target_compile_options(fourge_c_test PRIVATE -Wall -Wextra -Wpedantic)
+target_link_libraries(fourge_c_test PRIVATE fourge)
+add_test(NAME c COMMAND fourge_c_test)
+
+foreach(set avx2 avx512)
+  if(TARGET fourge_cpu_${set})
+    add_test(NAME isolation_${set}
+             COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DSET=${set} "-DOBJECTS=$<TARGET_OBJECTS:fourge_cpu_${set}>"
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/isolation_test.cmake)
+  endif()
+endforeach()

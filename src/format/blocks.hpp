@@ -45,7 +45,7 @@ class BlockEncoder {
 
   [[nodiscard]] FOURGE_INLINE uint8_t scale() const { return static_cast<uint8_t>(scale_); }
   [[nodiscard]] FOURGE_INLINE uint32_t code(float value) const {
-    return usable_ ? E2M1::encode(value * reciprocal_) : 0;
+    return E2M1::encode(value * reciprocal_) & -static_cast<uint32_t>(usable_);  // a mask vectorizes
   }
 
  private:

@@ -19,7 +19,7 @@ struct FloatArithmetic {
 
   static constexpr int kVectors = 2;
   static constexpr int kTokens = Simd::kRegisters == 32 ? 8 : 6;
-  static constexpr int kUnbufferedTokens = 4;
+  static constexpr int kUnbufferedTokens = Simd::kRegisters == 32 ? 8 : 5;
   static constexpr int kPanelRuns = 128 / kLanes;
   static constexpr int kCyclesPerRun = 16;
 
@@ -28,6 +28,35 @@ struct FloatArithmetic {
     const Floats scale = chunk.scales[run];
 #pragma GCC unroll 16
     for (int i = 0; i < kRun; ++i) weights[i] = Simd::e2m1(codes[i / 8] >> (i % 8 * 4)) * scale;
+  }
+
+  // Scaling each word's sum saves scaling its eight weights, and the short sums run side by side.
+  template <size_t kCount>
+  static FOURGE_INLINE void multiply_once(const Chunk& chunk, int run, const Token* tokens,
+                                          Sums<kCount, 1>& sums) {
+#pragma GCC unroll 2
+    for (int word = 0; word < 2; ++word) {
+      const Words codes = chunk.codes[2 * run + word];
+      std::array<Floats, kCount> unscaled;
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) {
+        const Floats weight = Simd::e2m1(codes >> (4 * i));
+#pragma GCC unroll 16
+        for (size_t token = 0; token < kCount; ++token) {
+          const Floats value = broadcast(tokens[token][8 * word + i]);
+          unscaled[token] = i == 0 ? weight * value : Simd::multiply_add(weight, value, unscaled[token]);
+        }
+      }
+#pragma GCC unroll 16
+      for (size_t token = 0; token < kCount; ++token) {
+        sums[token][0] = Simd::multiply_add(unscaled[token], chunk.scales[run], sums[token][0]);
+      }
+    }
+  }
+
+  // What to divide a token by, so that those unscaled sums of up to 8 x 6 times its peak stay finite.
+  static FOURGE_INLINE float headroom_for(uint32_t token_peak) {
+    return token_peak > bits_of(0x1p120F) ? 64 : 1;
   }
 
   template <size_t kCount, size_t kWidth>
@@ -57,7 +86,7 @@ struct ByteArithmetic {
 
   static constexpr int kVectors = Set::kRegisters == 32 ? 2 : 1;
   static constexpr int kTokens = 8;
-  static constexpr int kUnbufferedTokens = 4;
+  static constexpr int kUnbufferedTokens = Set::kRegisters == 32 ? 16 : 8;
   static constexpr int kPanelRuns = 512 / (kVectors * kLanes) * 2;
   static constexpr int kCyclesPerRun = 5;
 
@@ -70,6 +99,14 @@ struct ByteArithmetic {
       weights.bytes[i] = Set::look_up(kBytes, chunk.codes[2 * run + i / 2] >> (i % 2 * 4) & 0x0F0F0F0F);
     }
     weights.scale = chunk.scales[run];
+  }
+
+  template <size_t kCount>
+  static FOURGE_INLINE void multiply_once(const Chunk& chunk, int run, const Token* tokens,
+                                          Sums<kCount, 1>& sums) {
+    std::array<Weights, 1> weights;
+    expand(chunk, run, weights[0]);
+    multiply(weights, tokens, sums);
   }
 
   template <size_t kCount, size_t kWidth>

@@ -36,10 +36,8 @@ class Fp4Decoder {
       global[lane] = global_scale(w, batch, first_row + smaller<int64_t>(lane, last_lane_));
     }
     // Within these limits every E4M3 scale stays a normal number.
-    Words power = as_words(global) & kInfinityBits;
-    power = power < bits_of(0x1p-116F) ? bits_of(0x1p-116F) : power;
-    power = power > bits_of(0x1p116F) ? bits_of(0x1p116F) : power;
-    power_ = as_floats(power);
+    const Floats power = as_floats(as_words(global) & kInfinityBits);
+    power_ = smaller(larger(power, broadcast(0x1p-116F)), broadcast(0x1p116F));
     row_factors_ = global / power_;
 
     const int64_t band_bytes = scale_tiles_per_row(w) * ScaleTile::kBytes;
@@ -52,11 +50,14 @@ class Fp4Decoder {
 
   // `first_run` is a multiple of kChunkRuns. Runs past `runs` hold anything.
   FOURGE_INLINE void decode(int64_t first_run, int runs, Chunk& chunk) const {
-    if (runs == kChunkRuns) {
-      decode_codes(first_run, chunk, [](const uint8_t* at, int /*word*/) { return load<Words>(at); });
+    if (runs == kChunkRuns && last_lane_ == kLanes - 1) {
+      decode_codes(first_run, chunk, [&](const uint8_t* at, int lane, int /*word*/) {
+        return load<Words>(at + lane * row_bytes_);
+      });
     } else {
-      decode_codes(first_run, chunk, [&](const uint8_t* at, int word) {
-        return Simd::load_words(at, smaller(larger(2 * runs - word, 0), kLanes));
+      decode_codes(first_run, chunk, [&](const uint8_t* at, int lane, int word) {
+        return Simd::load_words(at + smaller<int64_t>(lane, last_lane_) * row_bytes_,
+                                smaller(larger(2 * runs - word, 0), kLanes));
       });
     }
     if (type_ == FOURGE_NVFP4) {
@@ -91,10 +92,7 @@ class Fp4Decoder {
       const uint8_t* at = codes_ + first_run * (kRun / 2) + int64_t{4} * word;
       Square square;
 #pragma GCC unroll 16
-      for (int lane = 0; lane < kLanes; ++lane) {
-        square[lane] = load_row(at, word);
-        if (lane < last_lane_) at += row_bytes_;
-      }
+      for (int lane = 0; lane < kLanes; ++lane) square[lane] = load_row(at, lane, word);
       transpose(square);
 #pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) chunk.codes[word + i] = square[i];
@@ -128,8 +126,7 @@ class Fp4Decoder {
     const Words code = byte_at(bytes, index, 20);
     const Floats normal = as_floats(code + as_words(power_ * 0x1p-7F));
     const Floats subnormal = Simd::multiply_add(normal, broadcast(2.0F), power_ * -0x1p-6F);
-    const Floats scale = subnormal < normal ? subnormal : normal;
-    return code >= E4M3::kNan << 20 ? float_of(kNanBits) : scale;
+    return code >= E4M3::kNan << 20 ? float_of(kNanBits) : smaller(normal, subnormal);
   }
 
   [[nodiscard]] FOURGE_INLINE Floats scale_of(E8M0 /*type*/, Words bytes, int index) const {

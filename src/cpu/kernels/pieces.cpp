@@ -59,14 +59,16 @@ Piece read_int8(const fourge_tensor& t, const Span& span) {
 
 // The largest magnitude_bits() below `limit`.
 uint32_t peak_below(const fourge_tensor& t, int64_t batch, int64_t row, uint32_t limit) {
-  uint32_t peak = 0;
+  Words peaks{};
   for_each_span(t, batch, row, [&](const Span& span) {
-    uint32_t largest = peak;
-    for (const float value : read_piece(t, span)) {
-      largest = larger(largest, magnitude_bits(value) < limit ? magnitude_bits(value) : 0);
+    const Piece piece = read_piece(t, span);
+    for (int at = 0; at < kPiece; at += kLanes) {
+      const Words magnitudes = load<Words>(&piece[at]) & ~kSignBit;
+      peaks = larger(peaks, magnitudes < limit ? magnitudes : 0);
     }
-    peak = largest;
   });
+  uint32_t peak = 0;
+  for (int lane = 0; lane < kLanes; ++lane) peak = larger(peak, peaks[lane]);
   return peak;
 }
 
@@ -79,12 +81,13 @@ struct Runs {
     Words peak{};
     for (int first = 0; first < kRun; first += kLanes) {
       Square square;
+
+#pragma GCC unroll 16
       for (int run = 0; run < kLanes; ++run) square[run] = load<Words>(&piece[run * kRun + first]);
       transpose(square);
       for (int i = 0; i < kLanes; ++i) {
         store(&elements[first + i], square[i]);
-        const Words magnitude = square[i] & ~kSignBit;
-        peak = peak < magnitude ? magnitude : peak;
+        peak = larger(peak, square[i] & ~kSignBit);
       }
     }
     store(&peaks, peak);

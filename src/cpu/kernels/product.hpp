@@ -34,7 +34,7 @@ class TileProduct {
     for (int v = 0; v < kTileVectors; ++v) {
       decoders_[v] = Decoder(w_, tile_.batch, tile_.first_row + int64_t{kLanes} * smaller(v, vectors - 1));
     }
-    if (tile_.tokens <= Arithmetic::kUnbufferedTokens) {
+    if (tokens_.few()) {
       with_count<Arithmetic::kUnbufferedTokens>(tile_.tokens, [&](auto count) {
         for (int v = 0; v < vectors; ++v) multiply_unbuffered<count>(v);
       });
@@ -75,9 +75,7 @@ class TileProduct {
     const Token* tokens = tokens_.group(tile_.batch, tile_.first_token);
     Sums<kCount, 1> sums{};
     for_each_run(decoders_[vector], 0, tokens_.runs(), [&](const Chunk& chunk, int run, int64_t at) {
-      std::array<Weights, 1> weights;
-      Arithmetic::expand(chunk, run, weights[0]);
-      Arithmetic::multiply(weights, tokens + at * kCount, sums);
+      Arithmetic::multiply_once(chunk, run, tokens + at * kCount, sums);
     });
     accumulate(sums, 0, vector);
   }

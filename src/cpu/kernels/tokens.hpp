@@ -25,6 +25,9 @@ class PackedTokens {
 
   [[nodiscard]] int64_t runs() const { return runs_; }
 
+  // Too few to repay storing expanded weights. They form a single group.
+  [[nodiscard]] bool few() const { return rows_ <= Arithmetic::kUnbufferedTokens; }
+
   // `first` is a multiple of kTokens.
   [[nodiscard]] Token* group(int64_t batch, int64_t first) const {
     return data_ + (batch * rows_ + first) * runs_;
@@ -36,8 +39,9 @@ class PackedTokens {
   }
 
   void pack(const fourge_linear_args& args, int64_t batch, int64_t row) const {
-    const int64_t first = row - row % Arithmetic::kTokens;
-    const int64_t stride = smaller<int64_t>(rows_ - first, Arithmetic::kTokens);
+    const int64_t group_size = few() ? rows_ : Arithmetic::kTokens;
+    const int64_t first = row - row % group_size;
+    const int64_t stride = smaller(rows_ - first, group_size);
     *factors(batch, row) = pack_row(args, batch, row, group(batch, first) + (row - first), stride);
   }
 
@@ -59,20 +63,19 @@ class PackedTokens {
                         FloatArithmetic::Token* runs, int64_t stride) {
     const fourge_tensor& x = args.x;
     const bool to_fp4 = args.precision == FOURGE_PRECISION_W4A4 && is_plain(x.type);
-    const float global = to_fp4 ? w4a4_global_scale(args, batch, row) : 1;
+    const uint32_t peak = finite_row_peak(x, batch, row);
+    const float global = args.w.type == FOURGE_NVFP4 ? token_scale<Nvfp4>(args.input_scale, float_of(peak))
+                                                     : token_scale<Mxfp4>(args.input_scale, float_of(peak));
+    const float headroom = FloatArithmetic::headroom_for(peak);
     for_each_span(x, batch, row, [&](const Span& span) {
       Piece piece = read_piece(x, span);
       if (to_fp4) piece = decode_fp4(encode_fp4(piece, args.w, global), args.w, global);
       for (int at = 0; at < span.count; at += kRun) {
-        memcpy(runs + (span.column + at) / kRun * stride, &piece[at], sizeof(*runs));
+        FloatArithmetic::Token& run = runs[(span.column + at) / kRun * stride];
+        for (int i = 0; i < kRun; i += kLanes) store(&run[i], load<Floats>(&piece[at + i]) * (1 / headroom));
       }
     });
-    return 1;
-  }
-
-  static float w4a4_global_scale(const fourge_linear_args& args, int64_t batch, int64_t row) {
-    if (args.w.type == FOURGE_MXFP4) return token_scale<Mxfp4>(args.input_scale, 0);
-    return token_scale<Nvfp4>(args.input_scale, float_of(finite_row_peak(args.x, batch, row)));
+    return headroom;
   }
 
   int64_t rows_;

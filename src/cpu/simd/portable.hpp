@@ -44,7 +44,7 @@ struct Simd {
   static FOURGE_INLINE Floats e2m1(Words words) {
     const auto normal = bit_cast<Floats>(((words & 7) << 22) + bits_of(0.5F));
     const Floats subnormal = normal + normal - 1;
-    return bit_cast<Floats>(bit_cast<Words>(subnormal < normal ? subnormal : normal) | (words & 8) << 28);
+    return bit_cast<Floats>(bit_cast<Words>(smaller(normal, subnormal)) | (words & 8) << 28);
   }
 };
 

@@ -1,11 +1,11 @@
 """Loads the native libraries, and names the operators that they register."""
 
 import ctypes
-from importlib.resources import files
+from pathlib import Path
 
 import torch
 
-_path = str(files("fourge") / "libfourge_torch.so")
+_path = str(Path(__file__).with_name("libfourge_torch.so"))
 torch.ops.load_library(_path)
 
 # The C API is found through the operator library, which links it.

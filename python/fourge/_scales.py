@@ -1,6 +1,5 @@
 """Turns the scales and blocks that callers give into what the operators take."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +9,9 @@ from fourge._shapes import matrices_of
 
 # The first is the default.
 BLOCKS = {"nvfp4": (16,), "mxfp4": (32, 16)}
+
+_SMALLEST_FP32 = 2.0**-149
+_LARGEST_FP32 = torch.finfo(torch.float32).max
 
 
 def block_of(operation: str, format: str, block: int | None) -> int:
@@ -26,9 +28,9 @@ def scale_tensor(label: str, scale: Tensor | float, device: torch.device, *, may
     """An fp32 tensor. A number is checked here, since a GPU cannot refuse it without stalling."""
     if isinstance(scale, Tensor):
         return scale.float()
-    if not (0 < scale < math.inf or (may_be_zero and scale == 0)):
+    if not ((0 if may_be_zero else _SMALLEST_FP32) <= scale <= _LARGEST_FP32):
         rule = "finite and not negative" if may_be_zero else "positive and finite"
-        raise ValueError(f"{label} is {scale}, but must be {rule}")
+        raise ValueError(f"{label} is {scale}, but must be {rule} in fp32")
     return torch.full((), scale, dtype=torch.float32, device=device)
 
 

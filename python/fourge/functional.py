@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from fourge._autograd import call
+from fourge._call import call
 from fourge._library import device_number, linear_op, native
 from fourge._scales import scale_tensor
 from fourge.qtensor import QTensor, as_operand
@@ -48,10 +48,8 @@ def linear(
         x = x.to(dtype) if isinstance(x, Tensor) and x.dtype in _AUTOCAST_INPUTS else x
     if input_scale is not None:
         input_scale = scale_tensor("linear: input_scale", input_scale, w.device, may_be_zero=True)
-    arguments = (
-        *as_operand(x), *as_operand(w), bias, activation, alpha, precision, input_scale, out_dtype, config,
-    )  # fmt: skip
-    result: Tensor = call(linear_op, arguments)
+    options = activation, alpha, precision, input_scale, out_dtype, config
+    result: Tensor = call(linear_op, *as_operand(x), *as_operand(w), bias, *options)
     return result
 
 

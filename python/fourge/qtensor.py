@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fourge._autograd import call
+from fourge._call import call
 from fourge._library import check_scales_op, dequantize_op, linear_scales_op, quantize_op, tile_scales_op
 from fourge._scales import block_of, scale_tensor, shaped_global_scale
 from fourge._shapes import columns_of, matrices_of, tiled_bytes
@@ -70,7 +70,7 @@ class QTensor:
         scale = shaped_global_scale("from_parts", scale.detach(), shape, codes.dim() == 3)
         scales = _tiled(scales, scale_layout, shape, block)
         if not codes.is_meta:
-            check_scales_op(scales.cpu(), scale.cpu(), format, block, shape)
+            call(check_scales_op, scales.cpu(), scale.cpu(), format, block, shape)
         if global_divides:
             scale = _reciprocal(scale)
         if high_nibble_first:
@@ -99,11 +99,11 @@ class QTensor:
 
     def linear_scales(self) -> Tensor:
         """A copy of the block scales as uint8 `[..., K/block]`."""
-        scales: Tensor = linear_scales_op(*as_operand(self))
+        scales: Tensor = call(linear_scales_op, *as_operand(self))
         return scales
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        values: Tensor = call(dequantize_op, (*as_operand(self), dtype))
+        values: Tensor = call(dequantize_op, *as_operand(self), dtype)
         return values
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
@@ -162,16 +162,17 @@ def quantize(
         raise ValueError(f"quantize: x is {list(x.shape)}, but {rule}")
     if format != "w4a8":
         block = block_of("quantize", format, block)
-    elif block is None:
+    elif block is None and global_scale is None:
         block, per_row = x.shape[-1], True
     else:
-        raise ValueError(f"quantize: block is {block}, but w4a8 chooses its own")
+        given = "global_scale is given" if block is None else f"block is {block}"
+        raise ValueError(f"quantize: {given}, but w4a8 chooses its own")
     if global_scale is not None:
         global_scale = scale_tensor("quantize: global_scale", global_scale, x.device, may_be_zero=False)
         global_scale = shaped_global_scale("quantize", global_scale, x.shape, stacked)
     if isinstance(x, torch.nn.Parameter):
         x = x.detach()  # A quantized weight is a constant, and must not keep the original alive.
-    codes, scales, computed = call(quantize_op, (x, format, block, global_scale, stacked, per_row))
+    codes, scales, computed = call(quantize_op, x, format, block, global_scale, stacked, per_row)
     if global_scale is None:
         global_scale = computed
     elif computed.requires_grad:
@@ -221,7 +222,7 @@ def _tiled(scales: Tensor, layout: str, shape: list[int], block: int) -> Tensor:
     if layout == "linear":
         expected = [*shape[:-1], blocks]
         if list(scales.shape) == expected:
-            tiled: Tensor = tile_scales_op(scales, stacked)
+            tiled: Tensor = call(tile_scales_op, scales, stacked)
             return tiled
     elif layout == "tiled":
         matrices, rows = matrices_of(shape, stacked)
@@ -303,7 +304,7 @@ def _block_scales(q: QTensor) -> Tensor:
 
 
 def _assemble(like: QTensor, codes: Tensor, linear_scales: Tensor, scale: Tensor, stacked: bool) -> QTensor:
-    return QTensor(codes, tile_scales_op(linear_scales, stacked), scale, like.format, like.block)
+    return QTensor(codes, call(tile_scales_op, linear_scales, stacked), scale, like.format, like.block)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -88,9 +88,9 @@ void check(fourge_status status) {
 }
 
 void raise_in_python(const char* operation, const Error& error) {
-  const std::string message = std::string(operation) + ": " + error.what();
-  if (error.status() == FOURGE_INVALID_ARGUMENT) throw std::invalid_argument(message);
-  throw std::runtime_error(message);
+  const std::string name = operation;
+  if (error.status() == FOURGE_INVALID_ARGUMENT) throw std::invalid_argument(name + ": " + error.what());
+  throw std::runtime_error(name + " failed: " + error.what());
 }
 
 }  // namespace fourge::binding

@@ -60,7 +60,7 @@ class Call {
 std::string_view last_reason();
 void check(fourge_status status);
 
-// Throws what reaches Python as ValueError or RuntimeError.
+// python/fourge/_call.py tells a bad argument from other failures by the message's first words.
 [[noreturn]] void raise_in_python(const char* operation, const Error& error);
 
 // An Operator has a kName and a static run(Stack&).

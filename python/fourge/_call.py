@@ -1,0 +1,52 @@
+"""Calls the operators, so that a bad argument raises ValueError, and backward RuntimeError."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# "linear: ..." is a bad argument; any other failure reads "linear failed: ...".
+_REFUSAL = re.compile(r"[a-z_]+: ")
+
+
+# torch.compile traces backward while it compiles forward. An operator delays the error until it runs.
+@torch.library.custom_op("fourge::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: Tensor) -> Tensor:
+    raise RuntimeError(
+        "fourge's operations are for inference and have no gradient; detach their inputs or their result"
+    )
+
+
+@_refuse_gradient.register_fake
+def _(gradient: Tensor) -> Tensor:
+    return gradient.new_empty(())
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], *inputs: Tensor) -> Any:
+        ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in inputs]
+        return run()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        # An operator's last result is its floating-point one.
+        refusal = _refuse_gradient(gradients[-1])
+        return None, *(refusal.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
+
+
+def call(operator: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls an operator, through autograd only if a gradient could be asked of the result."""
+    try:
+        if torch.is_grad_enabled():
+            inputs = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
+            if inputs:
+                return _NoGradient.apply(lambda: operator(*arguments), *inputs)
+        return operator(*arguments)
+    except RuntimeError as error:
+        # The stable ABI has no ValueError, and newer PyTorch turns std::invalid_argument into this.
+        if _REFUSAL.match(str(error)):
+            raise ValueError(str(error)) from None
+        raise

@@ -1,0 +1,44 @@
+"""One suite serves every device. `-k cuda` selects the GPU's share, which is skipped without one."""
+
+import hypothesis
+import pytest
+import torch
+
+import fourge
+from kernels import Kernel
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+)
+hypothesis.settings.load_profile("seeded")
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def kernel_params(device, marks=()):
+    present = device == "cpu" or torch.cuda.is_available()
+    kernels = [
+        Kernel(device, config) for config in [None, *(fourge.linear_configs(device) if present else [])]
+    ]
+    return [pytest.param(kernel, id=str(kernel), marks=marks) for kernel in kernels]
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=[pytest.param("cuda", marks=NEEDS_GPU)])
+def gpu(request):
+    return request.param
+
+
+@pytest.fixture(params=[*kernel_params("cpu"), *kernel_params("cuda", NEEDS_GPU)])
+def kernel(request):
+    """Every kernel of every device, and each device's automatic choice."""
+    return request.param
+
+
+@pytest.fixture(params=kernel_params("cuda", NEEDS_GPU))
+def gpu_kernel(request):
+    return request.param

@@ -1,0 +1,104 @@
+"""The formats and operations in fp64 PyTorch. It shares nothing with the library."""
+
+import functools
+import math
+
+import torch
+
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+E4M3 = [
+    byte / 8 * 2.0**-6 if byte < 8 else (1 + byte % 8 / 8) * 2.0 ** (byte // 8 - 7) for byte in range(127)
+]
+E8M0 = [2.0 ** (byte - 127) for byte in range(255)]
+NAN_SCALE = {"nvfp4": 0x7F, "mxfp4": 0xFF}
+
+ACTIVATIONS = {
+    "gelu_tanh": lambda z: z * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)),
+    "gelu": lambda z: z * torch.special.erfc(-z / math.sqrt(2)) / 2,
+    "silu": lambda z: z * torch.sigmoid(z),
+    "relu": lambda z: z.clamp(min=0),
+    "relu2": lambda z: z.clamp(min=0) ** 2,
+}
+
+
+@functools.cache
+def table(name, device):
+    """The value of each code, with NaN after the last."""
+    values = {"e2m1": E2M1, "nvfp4": E4M3, "mxfp4": E8M0}[name]
+    return torch.tensor([*values, math.nan], dtype=torch.float64, device=device)
+
+
+def fp32(exact):
+    """Rounding an fp64 product or quotient of fp32 numbers gives the correctly rounded fp32 one."""
+    return exact.float().double()
+
+
+def nearest_code(magnitude, name):
+    """Rounds to nearest, ties to even, and saturates."""
+    values = table(name, magnitude.device)[:-1]
+    midpoints = (values[:-1] + values[1:]) / 2
+    magnitude = magnitude.contiguous()
+    lower = torch.bucketize(magnitude, midpoints)
+    return torch.where(lower % 2 == 0, lower, torch.bucketize(magnitude, midpoints, right=True))
+
+
+def dynamic_global_scale(x, format, per_row):
+    """For x of [E, M, K]: [E, M, 1] or [E, 1, 1]."""
+    amax = x.double().abs().nan_to_num(0, 0).amax(dim=-1 if per_row else (-2, -1), keepdim=True)
+    return fp32(amax / 2688).clamp(min=2.0**-100) if format == "nvfp4" else torch.ones_like(amax)
+
+
+def quantize(x, format, block, global_scale):
+    """Packed codes and linear scales; `global_scale` broadcasts against [..., M, 1]."""
+    blocks = x.double().unflatten(-1, (-1, block))
+    finite = blocks.isfinite().all(dim=-1)
+    peak = blocks.abs().amax(dim=-1)
+    scale_values = table(format, x.device)
+    if format == "nvfp4":
+        scales = nearest_code(fp32(peak / fp32(6 * global_scale)).clamp(min=2.0**-9), format)
+    else:
+        scales = torch.bucketize(fp32(peak / global_scale).contiguous(), 6 * scale_values[:-1])
+    reciprocal = fp32(1 / fp32(scale_values[scales] * global_scale))
+    codes = nearest_code(fp32(blocks.abs() * reciprocal[..., None]), "e2m1") + 8 * blocks.signbit()
+    codes = (codes * finite[..., None]).flatten(-2)
+    packed = codes[..., 0::2] + 16 * codes[..., 1::2]
+    return packed.to(torch.uint8), torch.where(finite, scales, NAN_SCALE[format]).to(torch.uint8)
+
+
+def dequantize(codes, scales, format, block, global_scale):
+    nibbles = torch.stack([codes % 16, codes // 16], dim=-1).flatten(-2).long()
+    elements = table("e2m1", codes.device)[nibbles % 8] * (1 - 2 * (nibbles // 8))
+    return elements * table(format, codes.device)[scales.long()].repeat_interleave(block, -1) * global_scale
+
+
+def tile_positions(rows, blocks, device):
+    """Where the scale of each row and block lies among one matrix's tiles, and the size of those."""
+    tiles = math.ceil(blocks / 4)
+    r, b = torch.arange(rows, device=device)[:, None], torch.arange(blocks, device=device)
+    positions = 512 * (r // 128 * tiles + b // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + b % 4
+    return positions, 512 * tiles * math.ceil(rows / 128)
+
+
+def tile(scales, padding=0):
+    """[..., rows, blocks] to [..., bytes]."""
+    positions, size = tile_positions(*scales.shape[-2:], scales.device)
+    tiled = scales.new_full((*scales.shape[:-2], size), padding)
+    tiled[..., positions] = scales
+    return tiled
+
+
+def values(q):
+    """What a 4-bit QTensor holds, read from its storage."""
+    codes = q.codes if q.scales.dim() == 2 else q.codes.reshape(math.prod(q.shape[:-1]), q.codes.shape[-1])
+    positions, _ = tile_positions(codes.shape[-2], q.shape[-1] // q.block, codes.device)
+    scale = q.global_scale.double()
+    scale = scale.reshape(*scale.shape, *[1] * (codes.dim() - scale.dim()))
+    return dequantize(codes, q.scales[..., positions], q.format, q.block, scale).reshape(q.shape)
+
+
+def w4a4_activations(x, format, block, input_scale):
+    """x as the weights' format holds it."""
+    scale = dynamic_global_scale(x, format, per_row=True)
+    if input_scale is not None and input_scale != 0:
+        scale = fp32(torch.full_like(scale, float(input_scale)))
+    return dequantize(*quantize(x, format, block, scale), format, block, scale)

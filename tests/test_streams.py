@@ -1,0 +1,129 @@
+"""Ordering: streams, CUDA graphs, threads, and operands written by the kernel just before."""
+
+import functools
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+import fourge
+from samples import PRECISIONS, constant_weights, gaussian, ones, weights
+
+
+def bare_linear(kernel, precision):
+    """Unlike Kernel.linear, this launches nothing else between two calls."""
+    return functools.partial(fourge.linear, precision=precision, config=kernel.config)
+
+
+def captured(function):
+    """Unlike torch.cuda.graph, this spends no time on collecting garbage."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        graph.capture_begin()
+        try:
+            result = function()
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+    return graph, result
+
+
+def overwrite(target, source):
+    pytree.tree_map_(torch.Tensor.copy_, target, source)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_scales_rewritten_by_the_kernel_just_before(gpu_kernel, precision):
+    linear = bare_linear(gpu_kernel, precision)
+    x, w = ones(gpu_kernel.device), constant_weights(gpu_kernel.device, 8192)
+
+    def alternate():
+        results = []
+        for _ in range(10):
+            for byte in (0x38, 0x40):
+                w.scales.fill_(byte)
+                results.append(linear(x, w))
+        return torch.stack(results).view(10, 2, -1)
+
+    eager = alternate()
+    # In a graph the kernels follow each other without the host's delays.
+    graph, replayed = captured(alternate)
+    graph.replay()
+    for result in (eager, replayed):
+        extremes = torch.stack([*result[:, 0].aminmax(), *result[:, 1].aminmax()]).tolist()
+        assert extremes == pytest.approx([64, 64, 128, 128], rel=0.07 if precision == "w4a8" else 0)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_chain_of_our_kernels_in_a_graph(gpu_kernel, precision):
+    x, values = gaussian(gpu_kernel.device, 9, 1024), gaussian(gpu_kernel.device, 1024, 1024, seed=5) / 32
+
+    def chain(kernel, between):
+        hidden = x
+        for sign in (1, -1, 1):
+            w = fourge.quantize(sign * values, per_row=True)
+            for _ in range(2):
+                between()
+                hidden = bare_linear(kernel, precision)(hidden, w)
+        return hidden
+
+    for kernel in gpu_kernel.with_splits(3):
+        expected = chain(kernel, torch.cuda.synchronize)
+        graph, result = captured(functools.partial(chain, kernel, lambda: None))
+        for _ in range(3):
+            graph.replay()
+            assert torch.equal(result, expected), f"{kernel} {precision}"
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_operands_overwritten_between_replays(gpu_kernel, precision):
+    device = gpu_kernel.device
+    for kernel, format in itertools.product(gpu_kernel.with_splits(3), ("nvfp4", "mxfp4")):
+        # The second weights are far smaller, so that anything kept from the first would show.
+        sizes = (1, 2**-12)
+        first, second = (
+            (
+                gaussian(device, 9, 1056, seed=seed),
+                fourge.quantize(size * gaussian(device, 136, 1056, seed=seed), format, 0.01 + seed / 100),
+                size * gaussian(device, 136, seed=seed),
+            )
+            for seed, size in enumerate(sizes)
+        )
+        linear = bare_linear(kernel, precision)
+        expected = linear(*first), linear(*second)
+        graph, result = captured(functools.partial(linear, *first))
+        graph.replay()
+        assert torch.equal(result, expected[0]), f"{kernel} {format} {precision}, first replay"
+        overwrite(first, second)
+        graph.replay()
+        assert torch.equal(result, expected[1]), f"{kernel} {format} {precision}, second replay"
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_streams_share_no_scratch(gpu_kernel, precision):
+    linear = bare_linear(gpu_kernel.with_splits(3)[-1], precision)
+    inputs, w = gaussian(gpu_kernel.device, 4, 13, 8224), weights(gpu_kernel.device, 72, 8224)
+    expected = [linear(x, w) for x in inputs]
+    streams, results = [torch.cuda.Stream() for _ in inputs], []
+    torch.cuda.synchronize()
+    for index, stream in list(enumerate(streams)) * 5:
+        with torch.cuda.stream(stream):
+            # The copy is late, so a call on any other stream would read too early.
+            torch.cuda._sleep(100_000)
+            results.append(linear(inputs[index].clone(), w))
+    torch.cuda.synchronize()
+    assert torch.equal(torch.stack(results), torch.stack(expected * 5))
+
+
+def test_threads_share_no_scratch(device):
+    w = weights(device, 136, 1056)
+
+    def call(seed):
+        return fourge.linear(gaussian(device, 9, 1056, seed=seed), w, precision=PRECISIONS[seed % 3])
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(call, range(48)))
+    assert torch.equal(torch.stack(results), torch.stack([call(seed) for seed in range(48)]))

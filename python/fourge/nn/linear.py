@@ -6,9 +6,16 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from fourge._call import call
+from fourge._library import linear_op
 from fourge.functional import linear
 from fourge.nn.weight_view import WeightView
 from fourge.qtensor import QTensor, quantize
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """A mapped file such as GPT-2's starts its tensors at odd addresses, which the kernels refuse."""
+    return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
 class Linear(nn.Module):
@@ -46,8 +53,9 @@ class Linear(nn.Module):
         self.register_buffer("codes", qweight.codes)
         self.register_buffer(self._scales_name, qweight.scales)
         self.register_buffer("global_scale", qweight.global_scale.detach())
-        if bias is not None and not isinstance(bias, nn.Parameter):
-            bias = nn.Parameter(bias, requires_grad=False)
+        if bias is not None:
+            bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
+            bias.data = _aligned(bias.data)
         self.register_parameter("bias", bias)
         # A call without tokens refuses bad arguments now, and not in the middle of a model's first pass.
         with torch.no_grad():
@@ -64,7 +72,7 @@ class Linear(nn.Module):
         activation: str | None = None,
     ) -> Self:
         """Quantizes a plain `[out_features, in_features]` weight."""
-        qweight = quantize(weight.detach(), format)
+        qweight = quantize(_aligned(weight.detach()), format)
         return cls(qweight, bias, precision=precision, activation=activation, dtype=weight.dtype)
 
     @property
@@ -85,7 +93,16 @@ class Linear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         # Reading the tables directly avoids Module.__getattr__, which is slow beside a small product.
         bias = self._parameters["bias"]
-        return linear(input, self.qweight, bias, activation=self.activation, precision=self.precision)
+        if torch._C._is_any_autocast_enabled() or not isinstance(input, Tensor):
+            return linear(input, self.qweight, bias, activation=self.activation, precision=self.precision)
+        # A plain call needs nothing of `linear` but its operator, and decoding is bound by the host.
+        parts = self._buffers
+        result: Tensor = call(
+            linear_op, input, None, None, None, 0,
+            parts["codes"], parts[self._scales_name], parts["global_scale"], self.format, self.block,
+            bias, self.activation, 1.0, self.precision, None, None, None,
+        )  # fmt: skip
+        return result
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def move_but_keep_type(tensor: Tensor) -> Tensor:

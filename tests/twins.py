@@ -1,0 +1,27 @@
+"""What a converted model is compared with: the same model with dequantized weights."""
+
+import copy
+
+import torch
+
+import fourge
+
+
+def relative_error(result, expected):
+    return float((result.double() - expected.double()).norm() / expected.double().norm())
+
+
+def convert_with_twin(model, format="nvfp4", precision="w4a16", **options):
+    """Converts `model`, and returns the report and an unconverted copy that holds the same values."""
+    twin = copy.deepcopy(model)
+    report = fourge.convert(model, format=format, precision=precision, **options)
+    for name in report.converted:
+        layer = twin.get_submodule(name)
+        weight = layer.weight.data if isinstance(layer, torch.nn.Linear) else layer.weight.data.T
+        weight.copy_(fourge.quantize(weight.contiguous(), format).dequantize())
+    return report, twin
+
+
+def exact_bound(device):
+    """Of one w4a16 product with fp32 inputs, which a GPU may multiply as TF32."""
+    return 1e-4 if torch.device(device).type == "cpu" else 1e-3

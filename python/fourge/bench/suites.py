@@ -22,6 +22,16 @@ def _matching(kind: str, patterns: Sequence[str], names: Sequence[str]) -> list[
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
+def _kernels(device: torch.device, configs: Sequence[str]) -> list[str]:
+    """A config may end in ":N", which forces the number of splits of K."""
+    names = ["auto", *fourge.linear_configs(device)]
+    return [
+        name + colon + splits
+        for pattern, colon, splits in (config.partition(":") for config in dict.fromkeys(configs))
+        for name in _matching("config", [pattern], names)
+    ]
+
+
 @dataclass(frozen=True)
 class LinearSuite:
     shapes: Sequence[tuple[int, int]]
@@ -42,7 +52,7 @@ class LinearSuite:
         peers = PEERS[device.type]
         known = [*PRECISIONS, *(peer.name for peer in peers)]
         chosen = _matching("contender", names, known) or self.default_contenders
-        kernels = _matching("config", configs or ["auto"], ["auto", *fourge.linear_configs(device)])
+        kernels = _kernels(device, configs or ["auto"])
         return [
             ours(precision, None if kernel == "auto" else kernel)
             for precision in PRECISIONS

@@ -14,7 +14,7 @@ from fourge.cli.errors import reported
 def generate(
     name: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face model's name or folder.")],
     prompt: Annotated[str | None, typer.Argument(help="A message to answer, or text to continue.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 128,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
     precision: Annotated[
         Literal["w4a16", "w4a8", "w4a4"], typer.Option(help="How activations meet the weights.")
     ] = "w4a8",

@@ -1,5 +1,6 @@
 """Loads and runs a transformers model. Only this file of the command line needs that package."""
 
+import os
 import re
 import sys
 import time
@@ -12,7 +13,7 @@ from huggingface_hub.utils import logging as hub_logging
 
 from fourge.cli.errors import CommandError, reported
 
-CHAT_PROMPT = "Explain in a short paragraph why the sky is blue."
+CHAT_PROMPT = "Give me three tips for sleeping well."
 TEXT_PROMPT = "The most surprising thing about the deep ocean is"
 REPETITION_PENALTY = 1.15  # small models soon go round in circles without one
 
@@ -27,8 +28,9 @@ def printable(text: str) -> str:
 
 
 def _pretrained(loader: Any, name: str, **options: Any) -> Any:
+    source = "as a folder" if os.path.isdir(name) else "as a name on the Hugging Face hub (it is no folder)"
     # The hub, the file formats and the models each raise exceptions of their own.
-    with reported(Exception, context=f"cannot load {name!r}"):
+    with reported(Exception, context=f"cannot load {name!r} {source}"):
         return loader.from_pretrained(name, trust_remote_code=False, **options)
 
 

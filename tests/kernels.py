@@ -37,7 +37,8 @@ class Kernel:
         k = w.shape[-1]
         unaligned = w.codes.data_ptr() % 16 != 0 or w.scales.data_ptr() % 16 != 0
         fp32 = isinstance(x, torch.Tensor) and x.dtype == torch.float32
-        return k == 0 or k % 32 != 0 or unaligned or (fp32 and precision == "w4a16" and self.config.startswith("wgmma"))
+        too_precise = fp32 and precision == "w4a16" and self.config.startswith("wgmma")
+        return k == 0 or k % 32 != 0 or unaligned or too_precise
 
     def label(self, x, w, bias=None, **options):
         arguments = {"x": x, "w": w, "bias": bias, **options}
@@ -72,7 +73,7 @@ class Kernel:
         values = torch.as_tensor(values, dtype=torch.float64, device=self.device).expand(result.shape)
         wrong = error_before_rounding(result, values) > limits(x, precision)[1] * values.abs()
         assert not wrong.any(), (
-            f"{self.label(x, w, bias, precision=precision, **options)}: {int(wrong.sum())} outputs are wrong; "
+            f"{self.label(x, w, bias, precision=precision, **options)}: {int(wrong.sum())} wrong outputs; "
             f"at {wrong.nonzero()[:6].tolist()} they are {result[wrong][:6].tolist()}, "
             f"not {values[wrong][:6].tolist()}"
         )

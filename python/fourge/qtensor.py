@@ -265,7 +265,8 @@ def _narrow_columns(q: QTensor, start: int, length: int) -> QTensor:
         raise ValueError("narrow: dim is the last, but the rows of w4a8 cannot be cut")
     if start % q.block or length % q.block:
         raise ValueError(
-            f"narrow: start is {start} and length is {length}, but along K both must be multiples of {q.block}"
+            f"narrow: start is {start} and length is {length}, "
+            f"but along K both must be multiples of {q.block}"
         )
     codes = q.codes.narrow(-1, start // 2, length // 2)
     scales = q.linear_scales().narrow(-1, start // q.block, length // q.block)

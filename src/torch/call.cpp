@@ -67,7 +67,7 @@ Tensor Call::allocate(std::span<const int64_t> sizes, Dtype dtype) const {
   const AOTITorchError error = aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
                                                         dtype, kind, context_.device, &handle);
   if (error != AOTI_TORCH_SUCCESS)
-    fail(FOURGE_RUNTIME_ERROR, "out of memory on ", device_name(context_.device));
+    fail(FOURGE_RUNTIME_ERROR, "could not allocate memory on ", device_name(context_.device));
   return Tensor(handle);
 }
 

@@ -15,6 +15,43 @@ struct Chunk {
   std::array<Floats, kChunkRuns> scales;
 };
 
+using FourScales = std::array<Floats, ScaleTile::kBlocks>;
+
+// Each lane's index-th byte, moved to start at bit `to`.
+FOURGE_INLINE Words byte_at(Words bytes, int index, int to) {
+  return (8 * index < to ? bytes << (to - 8 * index) : bytes >> (8 * index - to)) & 0xFFU << to;
+}
+
+// Each lane's four scale bytes, times a power of two within 2^116 of 1. No fp32 subnormal arises,
+// which would be slow.
+FOURGE_INLINE FourScales scales_times(E4M3 /*type*/, Words bytes, Floats power) {
+  FourScales scales;
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) scales[i] = as_floats(byte_at(bytes, i, 20) + as_words(power * 0x1p-7F));
+  // That is right for bytes from 0x08 to 0x7E, and nearly all are.
+  if (!Simd::any_top_bit(bytes | (bytes - 0x08080808) | (bytes + 0x01010101))) [[likely]]
+    return scales;
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    // A subnormal, read as if it were normal, is halfway between its value and 2^-6.
+    const Floats subnormal = Simd::multiply_add(scales[i], broadcast(2.0F), power * -0x1p-6F);
+    scales[i] =
+        byte_at(bytes, i, 20) >= E4M3::kNan << 20 ? float_of(kNanBits) : smaller(scales[i], subnormal);
+  }
+  return scales;
+}
+
+FOURGE_INLINE FourScales scales_times(E8M0 /*type*/, Words bytes, Floats power) {
+  FourScales scales;
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const Words code = byte_at(bytes, i, 23);
+    const Floats scale = as_floats(code == 0 ? bits_of(E8M0::decode(0)) : code) * power;
+    scales[i] = code == E8M0::kNan << 23 ? float_of(kNanBits) : scale;
+  }
+  return scales;
+}
+
 // Decodes kLanes rows from a multiple of kLanes. Lanes past the last row hold anything.
 //
 // The scales include the power of two of each row's global scale, which rounds nothing and keeps
@@ -35,7 +72,6 @@ class Fp4Decoder {
     for (int lane = 0; lane < kLanes; ++lane) {
       global[lane] = global_scale(w, batch, first_row + smaller<int64_t>(lane, last_lane_));
     }
-    // Within these limits every E4M3 scale stays a normal number.
     const Floats power = as_floats(as_words(global) & kInfinityBits);
     power_ = smaller(larger(power, broadcast(0x1p-116F)), broadcast(0x1p116F));
     row_factors_ = global / power_;
@@ -60,29 +96,24 @@ class Fp4Decoder {
                                 smaller(larger(2 * runs - word, 0), kLanes));
       });
     }
-    if (type_ == FOURGE_NVFP4) {
-      decode_scales<E4M3, 1>(first_run, runs, chunk);
-    } else if (block_ == kRun) {
-      decode_scales<E8M0, 1>(first_run, runs, chunk);
-    } else {
-      decode_scales<E8M0, 2>(first_run, runs, chunk);
-    }
+    if (type_ == FOURGE_NVFP4) return decode_scales<E4M3, 1>(first_run, runs, chunk);
+    if (block_ == kRun) return decode_scales<E8M0, 1>(first_run, runs, chunk);
+    decode_scales<E8M0, 2>(first_run, runs, chunk);
   }
 
-  // Asks for a chunk's worth of the rows that start `rows_ahead` further on, and of the next 128
-  // rows' scales. It takes them in the order of their addresses, which memory serves fastest. They
-  // may lie past the weights, which a prefetch allows.
-  FOURGE_INLINE void prefetch(int64_t first_run, int rows_ahead) const {
+  // Asks for one run's share of the rows that start `rows_ahead` further on, and of the next 128
+  // rows' scales. It takes them in the order of their addresses, and a little at a time, since a
+  // burst would stall. They may lie past the weights, which is harmless.
+  FOURGE_INLINE void prefetch(int64_t run, int rows_ahead) const {
     constexpr int kLine = 64;
-    const uintptr_t codes =
-        reinterpret_cast<uintptr_t>(codes_) + rows_ahead * row_bytes_ + first_run * kLanes * (kRun / 2);
-    for (int64_t line = 0; line < kLanes; ++line) prefetch_line(codes + line * kLine);
-    const uintptr_t scales = next_scales_ + (block_ == kRun ? first_run : first_run / 2) * kLanes;
-    for (int at = 0; at < kChunkRuns * kLanes; at += kLine) prefetch_line(scales + at);
+    constexpr int kRunBytes = kLanes * kRun / 2;
+    const uintptr_t codes = reinterpret_cast<uintptr_t>(codes_) + rows_ahead * row_bytes_ + run * kRunBytes;
+    for (int at = 0; at < kRunBytes; at += kLine) prefetch_to_l2(codes + at);
+    if (run % (kLine / kLanes) == 0) prefetch_to_l2(next_scales_ + (block_ == kRun ? run : run / 2) * kLanes);
   }
 
  private:
-  static FOURGE_INLINE void prefetch_line(uintptr_t address) {
+  static FOURGE_INLINE void prefetch_to_l2(uintptr_t address) {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
   }
 
@@ -107,32 +138,10 @@ class Fp4Decoder {
       if (first >= runs) break;
       const uint8_t* tile =
           scales_ + static_cast<uint64_t>(first_run + first) / kRunsPerTile * ScaleTile::kBytes;
-      const Words bytes = Simd::every_fourth_word(tile, scale_word_);
+      const FourScales scales = scales_times(Scale{}, Simd::every_fourth_word(tile, scale_word_), power_);
 #pragma GCC unroll 8
-      for (int run = 0; run < kRunsPerTile; ++run) {
-        chunk.scales[first + run] = scale_of(Scale{}, bytes, run / kRunsPerBlock);
-      }
+      for (int run = 0; run < kRunsPerTile; ++run) chunk.scales[first + run] = scales[run / kRunsPerBlock];
     }
-  }
-
-  // Each lane's index-th byte, moved to start at bit `to`.
-  static FOURGE_INLINE Words byte_at(Words bytes, int index, int to) {
-    return (8 * index < to ? bytes << (to - 8 * index) : bytes >> (8 * index - to)) & 0xFFU << to;
-  }
-
-  // A subnormal scale, read as if it were normal, is halfway between its value and 2^-6. No fp32
-  // subnormal arises, which would be slow.
-  [[nodiscard]] FOURGE_INLINE Floats scale_of(E4M3 /*type*/, Words bytes, int index) const {
-    const Words code = byte_at(bytes, index, 20);
-    const Floats normal = as_floats(code + as_words(power_ * 0x1p-7F));
-    const Floats subnormal = Simd::multiply_add(normal, broadcast(2.0F), power_ * -0x1p-6F);
-    return code >= E4M3::kNan << 20 ? float_of(kNanBits) : smaller(normal, subnormal);
-  }
-
-  [[nodiscard]] FOURGE_INLINE Floats scale_of(E8M0 /*type*/, Words bytes, int index) const {
-    const Words code = byte_at(bytes, index, 23);
-    const Floats scale = as_floats(code == 0 ? bits_of(E8M0::decode(0)) : code) * power_;
-    return code == E8M0::kNan << 23 ? float_of(kNanBits) : scale;
   }
 
   Floats power_;

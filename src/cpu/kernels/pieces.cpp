@@ -34,11 +34,8 @@ Piece read_plain(const fourge_tensor& t, const Span& span) {
 Piece read_fp4(const fourge_tensor& t, const Span& span) {
   Fp4Piece encoded{};
   memcpy(encoded.codes.data(), row_codes(t, span.batch, span.row) + span.column / 2, span.count / 2);
-  const uint8_t* scales = row_scales(t, span.batch, span.row);
-  const int runs_to_blocks = t.block == kRun ? 0 : 1;
-  for (int run = 0; run < span.count / kRun; ++run) {
-    encoded.run_scales[run] = scales[scale_offset((span.column / kRun + run) >> runs_to_blocks)];
-  }
+  const SpanScales scales(t, span);
+  for (int run = 0; run < span.count / kRun; ++run) encoded.run_scales[run] = scales[run];
   return decode_fp4(encoded, t, global_scale(t, span.batch, span.row));
 }
 
@@ -103,7 +100,7 @@ Fp4Piece encode_as(const Piece& piece, int block, float global) {
     }
   }
   std::array<std::array<uint32_t, 2>, kLanes> words;
-  std::array<uint32_t, kLanes> scales;
+  Fp4Piece encoded;
 #pragma GCC unroll 1
   for (int run = 0; run < kLanes; ++run) {
     const BlockEncoder<Format> encoder(runs.peaks[run], global);
@@ -112,11 +109,9 @@ Fp4Piece encode_as(const Piece& piece, int block, float global) {
     for (int i = 0; i < kRun; ++i) packed[i / 8] |= encoder.code(runs.elements[i][run]) << (i % 8 * 4);
     words[run][0] = packed[0];
     words[run][1] = packed[1];
-    scales[run] = encoder.scale();
+    encoded.run_scales[run] = encoder.scale();
   }
-  Fp4Piece encoded;
   store(&encoded.codes, words);
-  for (int run = 0; run < kLanes; ++run) encoded.run_scales[run] = static_cast<uint8_t>(scales[run]);
   return encoded;
 }
 
@@ -176,14 +171,16 @@ Fp4Piece encode_fp4(const Piece& piece, const fourge_tensor& format, float globa
 Piece decode_fp4(const Fp4Piece& encoded, const fourge_tensor& format, float global) {
   std::array<uint32_t, kPiece> codes;
   for (size_t i = 0; i < encoded.codes.size(); ++i) {
-    codes[2 * i] = encoded.codes[i] & 15U;
+    codes[2 * i] = encoded.codes[i];
     codes[2 * i + 1] = encoded.codes[i] >> 4U;
   }
-  Piece piece;
-  for (int run = 0; run < kLanes; ++run) {
-    const float scale = decode_scale(format.type, encoded.run_scales[run]);
+  std::array<float, kLanes> scales;
 #pragma GCC unroll 1
-    for (int i = run * kRun; i < (run + 1) * kRun; ++i) piece[i] = dequantize(codes[i], scale, global);
+  for (int run = 0; run < kLanes; ++run) scales[run] = decode_scale(format.type, encoded.run_scales[run]);
+  Piece piece;
+  for (int at = 0; at < kPiece; at += kLanes) {
+    // In dequantize()'s order, so that the value is rounded once.
+    store(&piece[at], Simd::e2m1(load<Words>(&codes[at])) * scales[at / kRun] * global);
   }
   return piece;
 }

@@ -37,7 +37,25 @@ uint32_t finite_row_peak(const fourge_tensor& t, int64_t batch, int64_t row);
 
 struct Fp4Piece {
   std::array<uint8_t, kPiece / 2> codes;
-  std::array<uint8_t, kLanes> run_scales;  // a block of 32 has its scale twice
+  std::array<uint32_t, kLanes> run_scales;  // bytes, a lane each; a block of 32 has its scale twice
+};
+
+// The scale bytes of a span, by run.
+class SpanScales {
+ public:
+  FOURGE_INLINE SpanScales(const fourge_tensor& t, const Span& span)
+      : row_(row_scales(t, span.batch, span.row)),
+        first_run_(span.column / kRun),
+        shift_(t.block > kRun ? 1 : 0) {}
+
+  FOURGE_INLINE uint8_t& operator[](uint32_t run) const {
+    return row_[scale_offset((first_run_ + run) >> shift_)];
+  }
+
+ private:
+  uint8_t* row_;
+  uint32_t first_run_;
+  int shift_;
 };
 
 // `format` gives the type and the block.

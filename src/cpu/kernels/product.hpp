@@ -62,10 +62,12 @@ class TileProduct {
     for (int64_t first = begin; first < end; first += kChunkRuns) {
       const int runs = static_cast<int>(smaller<int64_t>(end - first, kChunkRuns));
       Chunk chunk;
-      decoder.prefetch(first, Tile::kRows);
       decoder.decode(first, runs, chunk);
 #pragma GCC unroll 1
-      for (int run = 0; run < runs; ++run) body(chunk, run, first + run);
+      for (int run = 0; run < runs; ++run) {
+        decoder.prefetch(first + run, Tile::kRows);
+        body(chunk, run, first + run);
+      }
     }
   }
 

@@ -30,14 +30,11 @@ void compute_global_scale(const fourge_context& context, const fourge_quantize_a
 
 void quantize_fp4_row(const fourge_tensor& x, const fourge_tensor& out, int64_t batch, int64_t row) {
   const float global = global_scale(out, batch, row);
-  const int runs_to_blocks = out.block == kRun ? 0 : 1;
   for_each_span(x, batch, row, [&](const Span& span) {
     const Fp4Piece encoded = encode_fp4(read_piece(x, span), out, global);
     memcpy(row_codes(out, batch, row) + span.column / 2, encoded.codes.data(), span.count / 2);
-    uint8_t* scales = row_scales(out, batch, row);
-    for (int run = 0; run < span.count / kRun; ++run) {
-      scales[scale_offset((span.column / kRun + run) >> runs_to_blocks)] = encoded.run_scales[run];
-    }
+    const SpanScales scales(out, span);
+    for (int run = 0; run < span.count / kRun; ++run) scales[run] = encoded.run_scales[run];
   });
 }
 

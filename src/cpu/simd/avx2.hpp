@@ -45,6 +45,8 @@ struct Simd {
     return words_of(_mm256_permute2x128_si256(native(a), native(b), kOdd ? 0x31 : 0x20));
   }
 
+  static FOURGE_INLINE bool any_top_bit(Words words) { return _mm256_movemask_epi8(native(words)) != 0; }
+
   // The permutation sees three bits. The table's entries are marked with those bits, so that the
   // shifted nibble cancels the mark as it brings the sign.
   static FOURGE_INLINE Floats e2m1(Words words) {

@@ -49,6 +49,8 @@ struct Simd {
     return words_of(_mm512_shuffle_i32x4(native(a), native(b), kOdd ? 0xDD : 0x88));
   }
 
+  static FOURGE_INLINE bool any_top_bit(Words words) { return _mm512_movepi8_mask(native(words)) != 0; }
+
   static FOURGE_INLINE Floats e2m1(Words words) {
     constexpr Floats kValues = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
     return _mm512_permutexvar_ps(native(words), kValues);

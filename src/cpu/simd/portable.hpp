@@ -40,6 +40,10 @@ struct Simd {
     return kOdd ? b : a;
   }
 
+  static FOURGE_INLINE bool any_top_bit(Words words) {
+    return ((words[0] | words[1] | words[2] | words[3]) & 0x80808080) != 0;
+  }
+
   // Moved to a float's exponent and mantissa, codes 2 to 7 are right; 0 and 1 read as 0.5 and 0.75.
   static FOURGE_INLINE Floats e2m1(Words words) {
     const auto normal = bit_cast<Floats>(((words & 7) << 22) + bits_of(0.5F));

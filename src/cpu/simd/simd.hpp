@@ -6,6 +6,7 @@
 //   every_fourth_word(at, first) words first, first + 4, ... of 4 x kLanes words
 //   zip_words<high>(a, b)        within each 128-bit part, one half's words from a and b in turn
 //   unzip_parts<odd>(a, b)       the even or the odd 128-bit parts of a followed by b
+//   any_top_bit(words)           whether any byte has its top bit set
 //   e2m1(words)                  the value of each lane's lowest nibble
 // and, if it has a fast 8-bit product (kHasByteDot):
 //   look_up(table, nibbles)      the table's entry for each byte

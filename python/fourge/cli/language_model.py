@@ -1,5 +1,6 @@
 """Loads and runs a transformers model. Only this file of the command line needs that package."""
 
+import logging
 import os
 import re
 import sys
@@ -9,7 +10,6 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.utils import logging as hub_logging
 
 from fourge.cli.errors import CommandError, reported
 
@@ -37,7 +37,7 @@ def _pretrained(loader: Any, name: str, **options: Any) -> Any:
 def find(name: str) -> tuple[Any, Any]:
     """A model's configuration and tokenizer, which are small, so that a mistake shows at once."""
     transformers.logging.set_verbosity_error()
-    hub_logging.set_verbosity(hub_logging.ERROR)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     return _pretrained(transformers.AutoConfig, name), _pretrained(transformers.AutoTokenizer, name)
 
 

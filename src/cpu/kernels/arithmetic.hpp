@@ -1,7 +1,9 @@
 // The two ways to multiply a run of weights by a run of activations. Each gives:
-//   Token       16 activations, as the product reads them
-//   Weights     16 weights of each of kLanes rows, expanded
-//   kVectors, kTokens   the block of sums that fits in registers
+//   Token              16 activations, as the product reads them
+//   Weights            16 weights of each of kLanes rows, expanded
+//   kVectors, kTokens  the block of sums that fits in registers
+//   kUnbufferedTokens  the most tokens whose sums fit in registers beside a decoder
+//   expand(), then multiply() any number of times; or multiply_once(), which does both
 #pragma once
 
 #include "cpu/kernels/decoder.hpp"
@@ -20,10 +22,9 @@ struct FloatArithmetic {
   static constexpr int kVectors = 2;
   static constexpr int kTokens = Simd::kRegisters == 32 ? 8 : 6;
   static constexpr int kUnbufferedTokens = Simd::kRegisters == 32 ? 8 : 5;
-  static constexpr int kPanelRuns = 128 / kLanes;
   static constexpr int kCyclesPerRun = 16;
 
-  static FOURGE_INLINE void expand(const Chunk& chunk, int run, Weights& weights) {
+  static FOURGE_INLINE void expand(const Chunk& chunk, size_t run, Weights& weights) {
     const std::array<Words, 2> codes = {chunk.codes[2 * run], chunk.codes[2 * run + 1]};
     const Floats scale = chunk.scales[run];
 #pragma GCC unroll 16
@@ -32,7 +33,7 @@ struct FloatArithmetic {
 
   // Scaling each word's sum saves scaling its eight weights, and the short sums run side by side.
   template <size_t kCount>
-  static FOURGE_INLINE void multiply_once(const Chunk& chunk, int run, const Token* tokens,
+  static FOURGE_INLINE void multiply_once(const Chunk& chunk, size_t run, const Token* tokens,
                                           Sums<kCount, 1>& sums) {
 #pragma GCC unroll 2
     for (int word = 0; word < 2; ++word) {
@@ -87,10 +88,9 @@ struct ByteArithmetic {
   static constexpr int kVectors = Set::kRegisters == 32 ? 2 : 1;
   static constexpr int kTokens = 8;
   static constexpr int kUnbufferedTokens = Set::kRegisters == 32 ? 16 : 8;
-  static constexpr int kPanelRuns = 512 / (kVectors * kLanes) * 2;
   static constexpr int kCyclesPerRun = 5;
 
-  static FOURGE_INLINE void expand(const Chunk& chunk, int run, Weights& weights) {
+  static FOURGE_INLINE void expand(const Chunk& chunk, size_t run, Weights& weights) {
     // Twice each code's value, plus kWeightOffset.
     static constexpr std::array<uint8_t, 16> kBytes = {12, 13, 14, 15, 16, 18, 20, 24,
                                                        12, 11, 10, 9,  8,  6,  4,  0};
@@ -102,7 +102,7 @@ struct ByteArithmetic {
   }
 
   template <size_t kCount>
-  static FOURGE_INLINE void multiply_once(const Chunk& chunk, int run, const Token* tokens,
+  static FOURGE_INLINE void multiply_once(const Chunk& chunk, size_t run, const Token* tokens,
                                           Sums<kCount, 1>& sums) {
     std::array<Weights, 1> weights;
     expand(chunk, run, weights[0]);

@@ -49,11 +49,13 @@ class TileProduct {
   using Weights = typename Arithmetic::Weights;
   static constexpr int kVectors = Arithmetic::kVectors;
   static constexpr int kTileVectors = Tile::kRows / kLanes;
+  static constexpr int kPanelBytes = 20 << 10;
+  static constexpr int kPanelRuns = kPanelBytes / (kVectors * sizeof(Weights)) / kChunkRuns * kChunkRuns;
   // Expanded weights that stay in the first-level cache while the tokens pass.
-  using Panel = std::array<std::array<Weights, kVectors>, Arithmetic::kPanelRuns>;
+  using Panel = std::array<std::array<Weights, kVectors>, kPanelRuns>;
 
   static_assert(Tile::kMaxTokens % Arithmetic::kTokens == 0 && kTileVectors % kVectors == 0 &&
-                Arithmetic::kPanelRuns % kChunkRuns == 0);
+                kPanelRuns > 0);
 
   // Calls body(chunk, run in the chunk, run in the row) for the runs from `begin` to `end`.
   template <class Body>
@@ -84,8 +86,8 @@ class TileProduct {
 
   [[gnu::noinline]] void multiply_by_panels(int first_vector) {
     Panel panel;
-    for (int64_t begin = 0; begin < tokens_.runs(); begin += Arithmetic::kPanelRuns) {
-      const int64_t end = smaller(begin + Arithmetic::kPanelRuns, tokens_.runs());
+    for (int64_t begin = 0; begin < tokens_.runs(); begin += kPanelRuns) {
+      const int64_t end = smaller(begin + kPanelRuns, tokens_.runs());
       for (int v = 0; v < kVectors; ++v) {
         for_each_run(decoders_[first_vector + v], begin, end, [&](const Chunk& chunk, int run, int64_t at) {
           Arithmetic::expand(chunk, run, panel[at - begin][v]);

@@ -23,12 +23,12 @@ def kernel_params(device, marks=()):
     return [pytest.param(kernel, id=str(kernel), marks=marks) for kernel in kernels]
 
 
-@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request):
     return request.param
 
 
-@pytest.fixture(scope="session", params=[pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(scope="module", params=[pytest.param("cuda", marks=NEEDS_GPU)])
 def gpu(request):
     return request.param
 

@@ -1,1 +1,23 @@
-target_sources(fourge PRIVATE absent.cpp)
+if(NOT FOURGE_GENERAL_ARCHITECTURES)
+  target_sources(fourge PRIVATE absent.cpp)
+  return()
+endif()
+
+function(fourge_add_kernels name architectures)
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_VISIBILITY_PRESET hidden)
+  target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xfatbin=-compress-all>)
+  target_include_directories(${name} SYSTEM PRIVATE ${FOURGE_CUTLASS_INCLUDE})
+  target_link_libraries(${name} PRIVATE fourge_settings CUDA::cudart_static)
+  target_link_libraries(fourge PRIVATE ${name})
+endfunction()
+
+fourge_add_kernels(fourge_general "${FOURGE_GENERAL_ARCHITECTURES}" rows/quantize.cu rows/scales.cu sm80/bf16.cu sm80/fp16.cu)
+if(FOURGE_HOPPER)
+  fourge_add_kernels(fourge_hopper 90a-real sm90/bf16.cu sm90/fp16.cu sm90/fp8.cu sm90/host.cpp)
+endif()
+
+target_sources(fourge PRIVATE backend.cpp cost.cpp plan.cpp runtime.cpp)
+target_compile_definitions(fourge PRIVATE FOURGE_HOPPER=$<BOOL:${FOURGE_HOPPER}>)
+# Static, so that the library loads on a machine with no toolkit or driver.
+target_link_libraries(fourge PRIVATE CUDA::cudart_static)

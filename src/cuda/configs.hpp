@@ -1,0 +1,57 @@
+// The compiled product kernels. Each exists for both weight formats and for every operand type of
+// its family.
+#pragma once
+
+#include <array>
+
+namespace fourge::gpu {
+
+// kFew and kGeneral are one mma.sync kernel, whose warps split K or the rows.
+enum class Family { kFew, kGeneral, kWgmma };
+
+struct KernelConfig {
+  const char* name;
+  Family family;
+  int tokens;
+  int rows;
+  int cluster = 1;  // blocks that take adjacent rows and share their tokens
+};
+
+inline constexpr std::array kConfigs = {
+    KernelConfig{"general", Family::kGeneral, 64, 128},
+    KernelConfig{"few2", Family::kFew, 2, 16},
+    KernelConfig{"few2x32", Family::kFew, 2, 32},
+    KernelConfig{"few8", Family::kFew, 8, 16},
+    KernelConfig{"few8x32", Family::kFew, 8, 32},
+    KernelConfig{"few16", Family::kFew, 16, 32},
+    KernelConfig{"wgmma16", Family::kWgmma, 16, 128},
+    KernelConfig{"wgmma32", Family::kWgmma, 32, 128},
+    KernelConfig{"wgmma64", Family::kWgmma, 64, 128},
+    KernelConfig{"wgmma128", Family::kWgmma, 128, 128, 2},
+    KernelConfig{"wgmma256", Family::kWgmma, 256, 128, 2},
+};
+
+namespace sm80 {
+
+inline constexpr int kStep = 128;  // columns that a warp multiplies at a time
+inline constexpr int kStages = 2;
+inline constexpr int kGeneralWarps = 4;
+inline constexpr int kTableBytes = 1024;  // the static shared memory
+
+constexpr int most_warps(const KernelConfig& config) {
+  return config.family == Family::kGeneral ? kGeneralWarps : 16;
+}
+
+// The stages of tokens that each warp has, or that the general kernel's warps share. Sums reuse them.
+constexpr int team_bytes(const KernelConfig& config) { return kStages * config.tokens * kStep * 2; }
+
+}  // namespace sm80
+
+namespace sm90 {
+
+inline constexpr int kStep = 256;  // columns in a stage of weights
+inline constexpr int kConsumerWarps = 8;
+
+}  // namespace sm90
+
+}  // namespace fourge::gpu

@@ -1,0 +1,14 @@
+// What planning needs to know about a GPU.
+#pragma once
+
+namespace fourge::gpu {
+
+struct Device {
+  int capability;  // 90 for sm_90
+  int sms;
+  int shared_bytes;  // the most that one block may have
+  int l2_bytes;
+  bool hopper_kernels;  // the wgmma kernels were compiled, and run on this device
+};
+
+}  // namespace fourge::gpu

@@ -1,0 +1,19 @@
+// The operations that work on a row at a time.
+#pragma once
+
+#include "cuda/plan.hpp"
+#include "cuda/runtime.hpp"
+
+namespace fourge::gpu {
+
+void quantize(const Queue& queue, const fourge_quantize_args& args);
+void dequantize(const Queue& queue, const fourge_tensor& x, const fourge_tensor& out);
+
+enum class Tiling { kTile, kUntile };
+void move_scales(const Queue& queue, Tiling direction, const fourge_tensor& tensor, uint8_t* linear);
+
+// Writes what a product's kernel reads in place of args.x.
+void prepare_operand(const Queue& queue, Preparation preparation, const fourge_linear_args& args,
+                     const fourge_tensor& operand);
+
+}  // namespace fourge::gpu

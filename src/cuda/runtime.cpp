@@ -1,0 +1,101 @@
+#include "cuda/runtime.hpp"
+
+#include <array>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "common/backend.hpp"
+#include "common/error.hpp"
+
+namespace fourge::gpu {
+namespace {
+
+int attribute(cudaDeviceAttr which, int index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, index), "reading the GPU's properties");
+  return value;
+}
+
+std::vector<Device> find_devices() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "looking for a GPU");
+  std::vector<Device> devices;
+  for (int i = 0; i < count; ++i) {
+    const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, i) +
+                           attribute(cudaDevAttrComputeCapabilityMinor, i);
+    devices.push_back({capability, attribute(cudaDevAttrMultiProcessorCount, i),
+                       attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, i),
+                       attribute(cudaDevAttrL2CacheSize, i), FOURGE_HOPPER != 0 && capability == 90});
+  }
+  return devices;
+}
+
+}  // namespace
+
+void check(cudaError_t result, const char* doing) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call does not see it
+  fail(FOURGE_RUNTIME_ERROR, "CUDA failed while ", doing, ": ", cudaGetErrorString(result));
+}
+
+int device_count() {
+  int count = 0;
+  return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
+}
+
+const Device& device_at(int index) {
+  static const std::vector<Device> devices = find_devices();
+  require(std::cmp_less(index, devices.size()), "device is ", index, ", but this machine has ",
+          devices.size(), " GPUs");
+  const Device& device = devices[index];
+  if (device.capability < 80) {
+    fail(FOURGE_UNSUPPORTED, "device ", index, " is sm_", device.capability,
+         ", but Fourge needs sm_80 (Ampere) or later");
+  }
+  return device;
+}
+
+Queue::Queue(const fourge_context& context)
+    : device_(device_at(context.device)),
+      index_(context.device),
+      stream_(static_cast<cudaStream_t>(context.stream)) {
+  check(cudaGetDevice(&previous_index_), "reading the current device");
+  // Also when it is already the device: a new thread has no context yet, and tensor maps need one.
+  check(cudaSetDevice(index_), "selecting the device");
+}
+
+Queue::~Queue() {
+  if (previous_index_ != index_) cudaSetDevice(previous_index_);
+}
+
+void Queue::clear(void* memory, size_t bytes) const {
+  check(cudaMemsetAsync(memory, 0, bytes, stream_), "clearing memory");
+}
+
+void Queue::allow_all_shared_memory(const void* kernel) const {
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  if (allowed.contains({kernel, index_})) return;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const int bytes = device_.shared_bytes - static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
+  allowed.emplace(kernel, index_);
+}
+
+void Queue::launch_untyped(const void* kernel, const Launch& shape, const void* parameters) const {
+  if (shape.shared_bytes > 0) allow_all_shared_memory(kernel);
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  const unsigned used = device_.capability < 90 ? 0 : shape.cluster == 1 ? 1 : 2;
+  const cudaLaunchConfig_t config{shape.blocks, dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+                                  stream_,      attributes.data(),   used};
+  void* argument = const_cast<void*>(parameters);
+  check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
+}
+
+}  // namespace fourge::gpu

@@ -1,0 +1,49 @@
+// The CUDA runtime, as the back end uses it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/device.hpp"
+#include "fourge/fourge.h"
+
+namespace fourge::gpu {
+
+void check(cudaError_t result, const char* doing);
+const Device& device_at(int index);
+
+struct Launch {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// The caller's stream. Its device is current for as long as this lives.
+class Queue {
+ public:
+  explicit Queue(const fourge_context& context);
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue();
+
+  [[nodiscard]] const Device& device() const { return device_; }
+  void clear(void* memory, size_t bytes) const;
+
+  // From sm_90 a kernel may start before the one ahead of it has ended, so it must call
+  // wait_for_earlier_kernels() before it reads or writes global memory.
+  template <class Parameters>
+  void launch(void (*kernel)(Parameters), const Launch& shape, const Parameters& parameters) const {
+    launch_untyped(reinterpret_cast<const void*>(kernel), shape, &parameters);
+  }
+
+ private:
+  void launch_untyped(const void* kernel, const Launch& shape, const void* parameters) const;
+  void allow_all_shared_memory(const void* kernel) const;
+
+  const Device& device_;
+  int index_;
+  int previous_index_ = 0;
+  cudaStream_t stream_;
+};
+
+}  // namespace fourge::gpu

@@ -1,0 +1,163 @@
+// Block scales span more binades than FP8 or fp16 hold, so each weight row is multiplied through a
+// window of them. The window starts at the bottom and moves up when a larger scale arrives, and the
+// row's sums so far are scaled down to match. That needs no pass over the scales before the product.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/elements.cuh"
+#include "format/blocks.hpp"
+
+namespace fourge::gpu {
+
+// A policy says how windows are placed. A window is named by `top`, the largest scale byte in it.
+// Byte b is looked up at entry b + first_entry(top), and true weights are 2^exponent(top) x larger.
+template <class Format, class Element>
+struct Windows;
+
+// 16-bit types hold every NVFP4 weight exactly, so one window has them all.
+template <class Pair, int ExponentBits>
+struct Windows<Nvfp4, SixteenBit<Pair, ExponentBits>> {
+  static constexpr bool kMoves = false;
+  static constexpr bool kClamps = false;
+  static constexpr int kEntries = 256;
+
+  static FOURGE_DEVICE int top_for(int /*byte*/) { return 255; }
+  static FOURGE_DEVICE int first_entry(int /*top*/) { return 0; }
+  static FOURGE_DEVICE int exponent(int /*top*/) { return ExponentBits == 8 ? 8 : 7; }
+  static FOURGE_DEVICE float entry_scale(int entry) {
+    return E4M3::decode(entry) * power_of_two(-exponent(0));
+  }
+};
+
+// For scales under 0.5, under 8, and any. Each keeps full precision for five binades or more below
+// the row's largest scale.
+template <>
+struct Windows<Nvfp4, Fp8Element> {
+  static constexpr bool kMoves = true;
+  static constexpr bool kClamps = false;
+  static constexpr int kEntries = 4 * 128;  // the last 128 only catch what padding rows hold
+
+  static FOURGE_DEVICE int top_for(int byte) { return byte < 0x30 ? 0x2F : byte < 0x50 ? 0x4F : 255; }
+  static FOURGE_DEVICE int first_entry(int top) { return top == 0x2F ? 0 : top == 0x4F ? 128 : 256; }
+  static FOURGE_DEVICE int exponent(int top) { return top == 0x2F ? -7 : top == 0x4F ? -3 : 3; }
+
+  static FOURGE_DEVICE float entry_scale(int entry) {
+    const int top = entry < 128 ? 0x2F : entry < 256 ? 0x4F : 255;
+    return E4M3::decode(entry % 128) * power_of_two(-exponent(top));
+  }
+};
+
+template <class Element>
+struct Windows<Mxfp4, Element> {
+  static constexpr bool kMoves = true;
+  static constexpr bool kClamps = true;
+  static constexpr int kEntries = 128;
+  static constexpr int kHeadroom = 2;  // binades, so that most rows move only at their first step
+
+  // Only a NaN scale reaches the top window.
+  static FOURGE_DEVICE int top_for(int byte) {
+    return byte == E8M0::kNan ? byte : min(byte + kHeadroom, 254);
+  }
+  static FOURGE_DEVICE int first_entry(int top) { return kEntries - 1 - top; }
+  static FOURGE_DEVICE int exponent(int top) { return top - 127 - Element::kTopExponent; }
+  static FOURGE_DEVICE float entry_scale(int entry) {
+    return entry == 0 ? 0 : power_of_two(entry - (kEntries - 1) + Element::kTopExponent);
+  }
+};
+
+// Lives in shared memory.
+template <class Format, class Element>
+struct ScaleTable {
+  using Policy = Windows<Format, Element>;
+  typename Element::Entry entries[Policy::kEntries];
+
+  // By the whole block, which must synchronise before a look-up.
+  FOURGE_DEVICE void fill() {
+    for (int i = threadIdx.x; i < Policy::kEntries; i += blockDim.x)
+      entries[i] = Element::make_entry(Policy::entry_scale(i));
+  }
+};
+
+// One weight row's window, the same in the four lanes that share the row. Scales come four to a word.
+template <class Format, class Element>
+class ScaleWindow {
+ public:
+  using Policy = Windows<Format, Element>;
+  using Entry = typename Element::Entry;
+
+  ScaleWindow() = default;
+  FOURGE_DEVICE explicit ScaleWindow(const ScaleTable<Format, Element>& table)
+      : table_(shared_address(&table)) {
+    place(Policy::top_for(0));
+  }
+
+  [[nodiscard]] FOURGE_DEVICE bool misses(uint32_t scales) const { return __vsetgtu4(scales, tops_) != 0; }
+
+  // By the whole warp. Returns what the row's sums must be multiplied by.
+  FOURGE_DEVICE float admit(uint32_t scales) {
+    scales = __vmaxu4(scales, __shfl_xor_sync(kAllLanes, scales, 1));
+    scales = __vmaxu4(scales, __shfl_xor_sync(kAllLanes, scales, 2));
+    const int largest = max(max(scales & 255, scales >> 8 & 255), max(scales >> 16 & 255, scales >> 24));
+    const int before = Policy::exponent(top());
+    if (largest > top()) place(Policy::top_for(largest));
+    const int shift = before - Policy::exponent(top());
+    return shift < -126 ? 0 : power_of_two(shift);
+  }
+
+  [[nodiscard]] FOURGE_DEVICE Entry entry(uint32_t scales, int index) const {
+    // A dot product extracts the byte, scales it and adds the base in one instruction.
+    int address = __dp4a(scales, static_cast<uint32_t>(sizeof(Entry)) << 8 * index, origin_);
+    if (Policy::kClamps) address = max(address, static_cast<int>(table_));
+    return read_shared<Entry>(address);
+  }
+
+  // `factor` times what undoes the window.
+  [[nodiscard]] FOURGE_DEVICE float restore(float factor) const {
+    if (std::is_same_v<Format, Mxfp4> && top() == E8M0::kNan) return float_of(kNanBits);
+    const int exponent = Policy::exponent(top());
+    return factor * power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
+  }
+
+ private:
+  [[nodiscard]] FOURGE_DEVICE int top() const { return tops_ & 255; }
+
+  FOURGE_DEVICE void place(int top) {
+    tops_ = top * 0x01010101U;
+    origin_ = table_ + Policy::first_entry(top) * static_cast<int>(sizeof(Entry));
+  }
+
+  uint32_t table_;
+  uint32_t origin_;
+  uint32_t tops_;
+};
+
+// Sums in a tensor core's layout alternate between a lane's two rows, two tokens at a time.
+FOURGE_DEVICE constexpr int row_of_sum(int index) { return index / 2 % 2; }
+
+// For a lane's two rows.
+template <class Window, int Words>
+FOURGE_DEVICE bool misses_any(const Window (&windows)[2], const uint32_t (&scales)[2][Words]) {
+  bool missed = false;
+#pragma unroll
+  for (int i = 0; i < 2 * Words; ++i) missed |= windows[i % 2].misses(scales[i % 2][i / 2]);
+  return missed;
+}
+
+// By the whole warp, if any lane's windows miss a scale. That is rare after a row's first step.
+template <class Window, int Words, int Count>
+FOURGE_DEVICE void move_windows(Window (&windows)[2], const uint32_t (&scales)[2][Words],
+                                float (&sums)[Count]) {
+  float factors[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    uint32_t largest = scales[row][0];
+#pragma unroll
+    for (int i = 1; i < Words; ++i) largest = __vmaxu4(largest, scales[row][i]);
+    factors[row] = windows[row].admit(largest);
+  }
+#pragma unroll
+  for (int i = 0; i < Count; ++i) sums[i] *= factors[row_of_sum(i)];
+}
+
+}  // namespace fourge::gpu

@@ -1,0 +1,7 @@
+#include "cuda/sm90/launch.cuh"
+
+namespace fourge::gpu::sm90 {
+
+template void launch_product<FOURGE_BF16>(const Queue&, const Plan&, const Product&, char*);
+
+}

@@ -1,0 +1,50 @@
+// Adding up a tile whose K was split between blocks. Each warp deals with the same warp of the others.
+#pragma once
+
+#include <cuda/atomic>
+
+#include "cuda/sm90/config.cuh"
+
+namespace fourge::gpu::sm90 {
+
+using Flag = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
+
+FOURGE_DEVICE int exchange_slot(int block) { return block * kConsumerWarps + threadIdx.x / kWarp; }
+
+template <int Count>
+FOURGE_DEVICE void publish(const Exchange& exchange, const float (&sums)[Count]) {
+  float4* own = exchange.sums + exchange_slot(blockIdx.x) * (Count / 4 * kWarp) + lane_index();
+#pragma unroll
+  for (int i = 0; i < Count; i += 4)
+    __stcg(own + i / 4 * kWarp, float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+  __syncwarp();
+  if (lane_index() == 0)
+    Flag(exchange.flags[exchange_slot(blockIdx.x)]).store(exchange.ready, cuda::memory_order_release);
+}
+
+// The parts come from the clusters just before this one, and are added nearest first.
+template <int Cluster, int Count>
+FOURGE_DEVICE void collect(const Exchange& exchange, int parts, float (&sums)[Count]) {
+  for (int part = lane_index(); part < parts; part += kWarp) {
+    const Flag flag(exchange.flags[exchange_slot(blockIdx.x - (part + 1) * Cluster)]);
+    spin_until([&] { return flag.load(cuda::memory_order_acquire) == exchange.ready; });
+    flag.store(0, cuda::memory_order_relaxed);
+  }
+  __syncwarp();
+  // Each round trip to L2 brings as many parts as the registers allow.
+  constexpr int kTogether = larger(32 / Count, 1);
+  for (int first = 0; first < parts; first += kTogether) {
+#pragma unroll
+    for (int i = 0; i < kTogether * Count; i += 4) {
+      const int part = first + i / Count;
+      const float4* theirs = exchange.sums +
+                             exchange_slot(blockIdx.x - (part + 1) * Cluster) * (Count / 4 * kWarp) +
+                             lane_index();
+      const float4 s = part < parts ? __ldcg(theirs + i % Count / 4 * kWarp) : float4{};
+      float* own = sums + i % Count;
+      own[0] += s.x, own[1] += s.y, own[2] += s.z, own[3] += s.w;
+    }
+  }
+}
+
+}  // namespace fourge::gpu::sm90

@@ -1,0 +1,64 @@
+#include "cuda/sm90/host.hpp"
+
+#include <array>
+#include <random>
+
+#include "common/error.hpp"
+#include "cuda/product.hpp"
+#include "cuda/runtime.hpp"
+
+namespace fourge::gpu::sm90 {
+namespace {
+
+// Looked up at run time, so that the library loads where there is no driver.
+decltype(&cuTensorMapEncodeTiled) find_encoder() {
+  constexpr int kSinceVersion = 12000;
+  void* function = nullptr;
+  check(
+      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kSinceVersion, cudaEnableDefault),
+      "looking up the driver");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+struct ByteLayout {
+  int64_t row, row_stride, batch_stride;
+};
+
+ByteLayout bytes_of(const fourge_tensor& t) {
+  if (!is_plain(t.type)) {
+    const int64_t row = t.type == FOURGE_W4A8 ? W4a8::row_bytes(t.columns) : t.columns / 2;
+    return {row, row, row * t.rows};
+  }
+  // The stride of an axis of size 1 means nothing, but the driver checks it.
+  const int64_t size = element_bytes(t.type);
+  const int64_t padded = round_up(t.columns * size, 16);
+  return {t.columns * size, t.rows > 1 ? t.row_stride * size : padded, t.batch_stride * size};
+}
+
+}  // namespace
+
+CUtensorMap map_lines(const fourge_tensor& tensor, int box_rows) {
+  static const auto encode = find_encoder();
+  const ByteLayout bytes = bytes_of(tensor);
+  const auto count = [](int64_t value) { return static_cast<cuuint64_t>(value); };
+  const std::array sizes = {count(bytes.row), count(tensor.rows), count(tensor.batches)};
+  const std::array strides = {count(bytes.row_stride),
+                              count(tensor.batches > 1 ? bytes.batch_stride : bytes.row_stride)};
+  const std::array<cuuint32_t, 3> box = {128, static_cast<cuuint32_t>(box_rows), 1};
+  const std::array<cuuint32_t, 3> ones = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, tensor.data, sizes.data(), strides.data(), box.data(),
+             ones.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS)
+    fail(FOURGE_RUNTIME_ERROR, "CUDA failed while describing a tensor to the copy engine: error ", result);
+  return map;
+}
+
+uint64_t fresh_flag() {
+  thread_local std::mt19937_64 generator(std::random_device{}());
+  return generator() | 1;
+}
+
+}  // namespace fourge::gpu::sm90

@@ -1,0 +1,16 @@
+// What the host makes for each launch of the wgmma kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "fourge/fourge.h"
+
+namespace fourge::gpu::sm90 {
+
+// A tensor as bytes, for the copy engine, which moves 128 bytes of each of `box_rows` rows, swizzled.
+CUtensorMap map_lines(const fourge_tensor& tensor, int box_rows);
+
+// A number that scratch memory will not hold by chance.
+uint64_t fresh_flag();
+
+}  // namespace fourge::gpu::sm90

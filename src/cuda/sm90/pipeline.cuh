@@ -1,0 +1,112 @@
+// Rings of shared-memory stages, filled by the copy engine and read by the consumer warps.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "cuda/configs.hpp"
+#include "cuda/primitives.cuh"
+
+namespace fourge::gpu::sm90 {
+
+namespace ptx = cuda::ptx;
+
+// A wait that cannot end is a fault; it stops the kernel after seconds rather than hang the GPU. It
+// does so by a bad store, since with `trap` ptxas ignores the registers that setmaxnreg grants.
+template <class Done>
+FOURGE_DEVICE void spin_until(const Done& done) {
+  constexpr int kMostTries = 1 << 26;
+#pragma unroll 1
+  for (int tries = 0; !done(); ++tries) {
+    if (tries == kMostTries) asm volatile("st.global.u32 [%0], 0;" ::"l"(uint64_t{0}));
+  }
+}
+
+inline constexpr int kWarpgroup = 128;
+
+// Barrier 0 is the block's.
+FOURGE_DEVICE int warpgroup_barrier() { return 1 + threadIdx.x / kWarpgroup; }
+
+FOURGE_DEVICE void synchronize_warpgroup() {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup_barrier()), "n"(kWarpgroup) : "memory");
+}
+
+FOURGE_DEVICE bool any_in_warpgroup(bool condition) {
+  int any;
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.s32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(int{condition}), "r"(warpgroup_barrier()), "n"(kWarpgroup));
+  return __any_sync(kAllLanes, any);  // tells ptxas that the lanes agree
+}
+
+// `Cluster` blocks fill and release each stage together.
+template <int Stages, int Cluster>
+struct Barriers {
+  uint64_t full[Stages];
+  uint64_t empty[Stages];
+
+  FOURGE_DEVICE void initialize() {
+    for (int stage = 0; stage < Stages; ++stage) {
+      ptx::mbarrier_init(&full[stage], 1);
+      ptx::mbarrier_init(&empty[stage], kConsumerWarps * Cluster);
+    }
+  }
+};
+
+// One thread's position in a ring.
+template <int Stages, int Cluster>
+class Cursor {
+ public:
+  FOURGE_DEVICE explicit Cursor(Barriers<Stages, Cluster>& barriers) : barriers_(barriers) {}
+
+  [[nodiscard]] FOURGE_DEVICE int stage() const { return stage_; }
+
+  FOURGE_DEVICE void advance() {
+    if (++stage_ == Stages) stage_ = 0, phase_ ^= 1;
+  }
+
+  FOURGE_DEVICE void wait_until_empty() const { wait(&barriers_.empty[stage_], phase_ ^ 1); }
+
+  // By a whole warp that has written the stage itself.
+  FOURGE_DEVICE void mark_full() const {
+    __syncwarp();
+    if (lane_index() == 0) ptx::mbarrier_arrive(&barriers_.full[stage_]);
+  }
+
+  // For a producer. Returns the barrier that the copies of `bytes` must signal.
+  FOURGE_DEVICE uint64_t* acquire(int bytes) {
+    wait_until_empty();
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
+                                   &barriers_.full[stage_], bytes);
+    return &barriers_.full[stage_];
+  }
+
+  FOURGE_DEVICE void wait_until_full() const { wait(&barriers_.full[stage_], phase_); }
+
+  // By a whole consumer warp.
+  FOURGE_DEVICE void release_previous() const {
+    uint64_t* barrier = &barriers_.empty[(stage_ == 0 ? Stages : stage_) - 1];
+    __syncwarp();
+    if (lane_index() >= Cluster) return;
+    if constexpr (Cluster == 1) {
+      ptx::mbarrier_arrive(barrier);
+    } else {
+      // CCCL's remote arrival releases at cluster scope, a costly fence that a reader does not need.
+      asm volatile(
+          "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+          "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(barrier)),
+          "r"(lane_index())
+          : "memory");
+    }
+  }
+
+ private:
+  static FOURGE_DEVICE void wait(uint64_t* barrier, uint32_t phase) {
+    spin_until([&] { return ptx::mbarrier_try_wait_parity(barrier, phase); });
+  }
+
+  Barriers<Stages, Cluster>& barriers_;
+  int stage_ = 0;
+  uint32_t phase_ = 0;
+};
+
+}  // namespace fourge::gpu::sm90

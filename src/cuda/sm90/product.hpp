@@ -1,0 +1,13 @@
+#pragma once
+
+#include "cuda/plan.hpp"
+#include "cuda/product.hpp"
+#include "cuda/runtime.hpp"
+
+namespace fourge::gpu::sm90 {
+
+// For bf16, fp16 and the w4a8 operand, each in a translation unit of its own.
+template <fourge_type Operand>
+void launch_product(const Queue& queue, const Plan& plan, const Product& product, char* workspace);
+
+}  // namespace fourge::gpu::sm90

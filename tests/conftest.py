@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fourge
-from kernels import Kernel
+from linear_kernels import Kernel
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import fourge
 import samples
-from kernels import Kernel
+from linear_kernels import Kernel
 from samples import DTYPES, FORMATS, PRECISIONS, gaussian, heavy_tailed, quantized
 from test_qtensor import assert_holds
 from test_quantize import check_bytes

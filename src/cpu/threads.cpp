@@ -23,7 +23,7 @@ struct Queue {
   void drain() {
     int64_t begin = next.load(std::memory_order_relaxed);
     while (begin < count) {
-      const int64_t end = begin + std::max<int64_t>((count - begin) / (2 * threads), 1);
+      const int64_t end = begin + std::max<int64_t>((count - begin) / threads, 1);
       if (!next.compare_exchange_weak(begin, end, std::memory_order_relaxed)) continue;
       body(begin, end, state);
       begin = next.load(std::memory_order_relaxed);

@@ -1,6 +1,6 @@
 // The row-wise kernel: a block takes a row from a source to a writer, a run to a thread.
 //
-// A Source has load(Place). A Writer has:
+// A Source has load(Place) and prefetch(Place). A Writer has:
 //   needs_peak()       whether the row's scale depends on its values
 //   peak(run)          a run's share of that
 //   begin(at, peak)    returns the row's scale, and stores whatever belongs to the whole row
@@ -13,16 +13,25 @@
 namespace fourge::gpu {
 
 inline constexpr int kMaxRowThreads = 1024;
+inline constexpr int kLookaheadBytes = 8 << 20;
 
 struct PlainSource {
   fourge_tensor x;
 
   [[nodiscard]] FOURGE_DEVICE Run load(Place at) const { return load_run(x, at); }
+
+  FOURGE_DEVICE void prefetch(Place row) const {
+    const int bytes = static_cast<int>(x.columns) * element_bytes(x.type) / 16 * 16;
+    if (has_aligned_rows(x) && bytes > 0 && bytes <= kLookaheadBytes)
+      prefetch_to_l2(address_of(x, row), bytes);
+  }
 };
 
 struct QuantizedSource {
   fourge_tensor x;
   bool applies_global_scale;
+
+  FOURGE_DEVICE void prefetch(Place /*row*/) const {}
 
   [[nodiscard]] FOURGE_DEVICE Run load(Place at) const {
     if (at.column >= x.columns) return {};
@@ -46,6 +55,7 @@ template <class Source, class Writer>
 struct RowJob {
   Source source;
   Writer writer;
+  uint32_t lookahead;  // rows
 };
 
 template <class Source, class Writer>
@@ -56,6 +66,13 @@ __global__ void __launch_bounds__(kMaxRowThreads)
                     static_cast<int>(threadIdx.x) * kRun};
   const int end = round_up(static_cast<int>(job.source.x.columns), kWarp * kRun);
   const int stride = blockDim.x * kRun;
+  if (threadIdx.x == 0) {
+    // Too few loads fit in the registers to keep memory busy, so rows come by way of L2.
+    const uint32_t later = blockIdx.x + job.lookahead;
+    if (blockIdx.x < job.lookahead) job.source.prefetch(first);
+    if (later < gridDim.x)
+      job.source.prefetch({static_cast<int>(later / rows), static_cast<int>(later % rows), 0});
+  }
   let_next_kernel_start();
   wait_for_earlier_kernels();
 
@@ -83,9 +100,12 @@ void for_each_row(const Queue& queue, const Source& source, const Writer& writer
   const fourge_tensor& x = source.x;
   if (x.batches * x.rows == 0) return;
   const int64_t warps = larger<int64_t>(ceil_div(x.columns, kWarp * kRun), 1);
-  const int64_t passes = ceil_div(warps * kWarp, kMaxRowThreads);
+  // Few rows are done soonest by wide blocks; many keep an SM busier as several narrow ones.
+  const bool many = x.batches * x.rows > 2 * queue.device().sms;
+  const int64_t passes = ceil_div(warps * kWarp, many ? kMaxRowThreads / 4 : kMaxRowThreads);
   const Launch shape{dim3(x.batches * x.rows), static_cast<int>(ceil_div(warps, passes) * kWarp)};
-  queue.launch(row_kernel<Source, Writer>, shape, {source, writer});
+  queue.launch(row_kernel<Source, Writer>, shape,
+               {source, writer, static_cast<uint32_t>(kLookaheadBytes / (warps * kWarp * kRun * 2))});
 }
 
 }  // namespace fourge::gpu

@@ -11,7 +11,7 @@
 namespace fourge::gpu {
 
 // A policy says how windows are placed. A window is named by `top`, the largest scale byte in it.
-// Byte b is looked up at entry b + first_entry(top), and true weights are 2^exponent(top) x larger.
+// Byte b is looked up at entry b + first_entry(top), and true weights are kFactor x 2^exponent(top) larger.
 template <class Format, class Element>
 struct Windows;
 
@@ -21,6 +21,7 @@ struct Windows<Nvfp4, SixteenBit<Pair, ExponentBits>> {
   static constexpr bool kMoves = false;
   static constexpr bool kClamps = false;
   static constexpr int kEntries = 256;
+  static constexpr float kFactor = 1;
 
   static FOURGE_DEVICE int top_for(int /*byte*/) { return 255; }
   static FOURGE_DEVICE int first_entry(int /*top*/) { return 0; }
@@ -30,21 +31,26 @@ struct Windows<Nvfp4, SixteenBit<Pair, ExponentBits>> {
   }
 };
 
-// For scales under 0.5, under 8, and any. Each keeps full precision for five binades or more below
+// For scales up to 7/16, up to 7, and any. Each keeps full precision for five binades or more below
 // the row's largest scale.
 template <>
 struct Windows<Nvfp4, Fp8Element> {
   static constexpr bool kMoves = true;
   static constexpr bool kClamps = false;
   static constexpr int kEntries = 4 * 128;  // the last 128 only catch what padding rows hold
+  // E4M3 holds a scale times either 0.5, 1, 2 and 4 exactly, or, over this, times 1.5, 3 and 6.
+  // The latter carry more of the weight, and every block's largest: the error is a third smaller.
+  static constexpr float kFactor = 0.75F;
+  static constexpr int kLow = 0x2E;
+  static constexpr int kMiddle = 0x4E;
 
-  static FOURGE_DEVICE int top_for(int byte) { return byte < 0x30 ? 0x2F : byte < 0x50 ? 0x4F : 255; }
-  static FOURGE_DEVICE int first_entry(int top) { return top == 0x2F ? 0 : top == 0x4F ? 128 : 256; }
-  static FOURGE_DEVICE int exponent(int top) { return top == 0x2F ? -7 : top == 0x4F ? -3 : 3; }
+  static FOURGE_DEVICE int top_for(int byte) { return byte <= kLow ? kLow : byte <= kMiddle ? kMiddle : 255; }
+  static FOURGE_DEVICE int first_entry(int top) { return top == kLow ? 0 : top == kMiddle ? 128 : 256; }
+  static FOURGE_DEVICE int exponent(int top) { return top == kLow ? -7 : top == kMiddle ? -3 : 3; }
 
   static FOURGE_DEVICE float entry_scale(int entry) {
-    const int top = entry < 128 ? 0x2F : entry < 256 ? 0x4F : 255;
-    return E4M3::decode(entry % 128) * power_of_two(-exponent(top));
+    const int top = entry < 128 ? kLow : entry < 256 ? kMiddle : 255;
+    return E4M3::decode(entry % 128) * power_of_two(-exponent(top)) * (1 / kFactor);
   }
 };
 
@@ -52,17 +58,19 @@ template <class Element>
 struct Windows<Mxfp4, Element> {
   static constexpr bool kMoves = true;
   static constexpr bool kClamps = true;
-  static constexpr int kEntries = 128;
+  static constexpr int kSpan = 128;
+  static constexpr int kEntries = kSpan + 256;  // the rest only catch reads ahead of a move
+  static constexpr float kFactor = 1;
   static constexpr int kHeadroom = 2;  // binades, so that most rows move only at their first step
 
   // Only a NaN scale reaches the top window.
   static FOURGE_DEVICE int top_for(int byte) {
     return byte == E8M0::kNan ? byte : min(byte + kHeadroom, 254);
   }
-  static FOURGE_DEVICE int first_entry(int top) { return kEntries - 1 - top; }
+  static FOURGE_DEVICE int first_entry(int top) { return kSpan - 1 - top; }
   static FOURGE_DEVICE int exponent(int top) { return top - 127 - Element::kTopExponent; }
   static FOURGE_DEVICE float entry_scale(int entry) {
-    return entry == 0 ? 0 : power_of_two(entry - (kEntries - 1) + Element::kTopExponent);
+    return entry == 0 || entry >= kSpan ? 0 : power_of_two(entry - (kSpan - 1) + Element::kTopExponent);
   }
 };
 
@@ -116,7 +124,7 @@ class ScaleWindow {
   [[nodiscard]] FOURGE_DEVICE float restore(float factor) const {
     if (std::is_same_v<Format, Mxfp4> && top() == E8M0::kNan) return float_of(kNanBits);
     const int exponent = Policy::exponent(top());
-    return factor * power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
+    return factor * Policy::kFactor * power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
   }
 
  private:
@@ -147,7 +155,7 @@ FOURGE_DEVICE bool misses_any(const Window (&windows)[2], const uint32_t (&scale
 // By the whole warp, if any lane's windows miss a scale. That is rare after a row's first step.
 template <class Window, int Words, int Count>
 FOURGE_DEVICE void move_windows(Window (&windows)[2], const uint32_t (&scales)[2][Words],
-                                float (&sums)[Count]) {
+                                float (&sums)[Count], bool has_sums = true) {
   float factors[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
@@ -156,6 +164,7 @@ FOURGE_DEVICE void move_windows(Window (&windows)[2], const uint32_t (&scales)[2
     for (int i = 1; i < Words; ++i) largest = __vmaxu4(largest, scales[row][i]);
     factors[row] = windows[row].admit(largest);
   }
+  if (!has_sums) return;
 #pragma unroll
   for (int i = 0; i < Count; ++i) sums[i] *= factors[row_of_sum(i)];
 }

@@ -49,14 +49,14 @@ struct Config {
   // A slice is one line of each token: four wgmma instructions.
   static constexpr int kSlices = kStep * Element::kBytes / kLineBytes;
   static constexpr int kSliceBytes = kTokens * kLineBytes;
+  static constexpr int kSlicesPerStage = kTokens == 256 ? 1 : 2;
+  static constexpr int kBatch = kConfigs[Index].batch;      // instructions that start together
+  static constexpr int kRunning = kConfigs[Index].running;  // batches that may be under way
 
   // Small tiles leave half an SM free, so that the next kernel can start and prefetch its weights.
   static constexpr int kBlocksPerSm = kTokens <= 32 ? 2 : 1;
   static constexpr int kWeightStages = kTokens <= 32 ? 4 : kTokens == 64 ? 6 : kTokens == 128 ? 4 : 3;
-  static constexpr int kTokenStages = kTokens <= 32    ? 384 / kTokens / 2
-                                      : kTokens == 64  ? 10
-                                      : kTokens == 128 ? 8
-                                                       : 4;
+  static constexpr int kTokenStages = kTokens <= 32 ? 96 / kTokens : kTokens == 64 ? 5 : 4;
   static constexpr int kOutputTokens = kTokens == 256 ? 64 : kTokens >= 64 ? 32 : 16;  // stored at a time
 
   // Registers move between whole warpgroups, so the largest tile brings two idle warps.
@@ -71,7 +71,7 @@ struct Config {
 
   struct Shared {
     WeightStage weights[kWeightStages];
-    uint8_t tokens[kTokenStages][kSliceBytes];
+    uint8_t tokens[kTokenStages][kSlicesPerStage][kSliceBytes];
     OutputBuffers output[kConsumerThreads / kWarpgroup];
     TileNotes<kTokens> notes[2];
     ScaleTable<Format, Element> table;

@@ -1,14 +1,14 @@
 // From a stage of 4-bit weights to wgmma's register operand.
 //
-// A decoder reads a step's scales at once, and then fills the registers of one slice at a time.
+// A decoder reads a step's scales at once, then a chunk at a time, which it expands an instruction at a time.
 #pragma once
 
 #include "cuda/sm90/config.cuh"
 
 namespace fourge::gpu::sm90 {
 
-// Four instructions' weights. Each has a lane's rows in registers (0, 2) and (1, 3).
-using Fragments = uint32_t[4][4];
+// One instruction's weights. A lane's rows are in registers (0, 2) and (1, 3).
+using Fragment = uint32_t[4];
 
 // Of the tile, the first of a lane's two rows; the second is 8 further on.
 FOURGE_DEVICE int own_row() { return threadIdx.x / kWarp * 16 + quad_index(); }
@@ -63,56 +63,62 @@ class StageReader {
   int quarter_;
 };
 
+// 32 weights of each of a lane's rows, and the entries of their two scales.
+template <class Element>
+struct WeightChunk {
+  uint4 codes[2];
+  typename Element::Entry entries[2][2];
+};
+
+template <class Format, class Element, int Quarters>
+class ChunkReader : public StageReader<Format> {
+ public:
+  using Scales = uint32_t[2][Quarters];
+  using Chunk = WeightChunk<Element>;
+  using StageReader<Format>::StageReader;
+
+  template <class Window>
+  FOURGE_DEVICE Chunk read(uint32_t stage, const Scales& scales, const Window (&windows)[2], int index) const {
+    Chunk chunk;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      chunk.codes[r] = this->codes(stage, r, index);
+      chunk.entries[r][0] = windows[r].entry(scales[r][index / 2], index % 2 * 2);
+      chunk.entries[r][1] = windows[r].entry(scales[r][index / 2], index % 2 * 2 + 1);
+    }
+    return chunk;
+  }
+};
+
 template <class Format, class Element>
-class Decoder;
+struct Decoder;
 
 // The operand's order of K gives each lane a quarter of the step: four whole blocks.
 template <class Format>
-class Decoder<Format, Fp8Element> : public StageReader<Format> {
- public:
-  using Scales = uint32_t[2][1];
+struct Decoder<Format, Fp8Element> : ChunkReader<Format, Fp8Element, 1> {
+  static constexpr int kInstructionsPerChunk = 4;
 
-  FOURGE_DEVICE explicit Decoder(const fourge_tensor& w) : StageReader<Format>(w, lane_in_quad()) {}
+  FOURGE_DEVICE explicit Decoder(const fourge_tensor& w) : ChunkReader<Format, Fp8Element, 1>(w, lane_in_quad()) {}
 
-  template <class Window>
-  FOURGE_DEVICE void expand(uint32_t stage, const Scales& scales, const Window (&windows)[2], int slice,
-                            Fragments& out) const {
+  static FOURGE_DEVICE void expand(const WeightChunk<Fp8Element>& chunk, int word, Fragment& out) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const uint4 codes = this->codes(stage, r, slice);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        Fp8Element::expand_word(word_of(codes, i), windows[r].entry(scales[r][0], 2 * slice + i / 2),
-                                out[i][r], out[i][r + 2]);
-      }
-    }
+    for (int r = 0; r < 2; ++r) Fp8Element::expand_word(word_of(chunk.codes[r], word), chunk.entries[r][word / 2], out[r], out[r + 2]);
   }
 };
 
 // Tokens are read as the caller has them, so lane t of a quad takes byte t of every word of codes.
-template <class Format, class Pair, int ExponentBits>
-class Decoder<Format, SixteenBit<Pair, ExponentBits>> : public StageReader<Format> {
- public:
-  using Scales = uint32_t[2][4];
+template <class Format, class Element>
+  requires(Element::kBytes == 2)
+struct Decoder<Format, Element> : ChunkReader<Format, Element, 4> {
+  static constexpr int kInstructionsPerChunk = 2;
 
-  FOURGE_DEVICE explicit Decoder(const fourge_tensor& w) : StageReader<Format>(w, 0) {}
+  FOURGE_DEVICE explicit Decoder(const fourge_tensor& w) : ChunkReader<Format, Element, 4>(w, 0) {}
 
-  template <class Window>
-  FOURGE_DEVICE void expand(uint32_t stage, const Scales& scales, const Window (&windows)[2], int slice,
-                            Fragments& out) const {
+  static FOURGE_DEVICE void expand(const WeightChunk<Element>& chunk, int block, Fragment& out) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-#pragma unroll
-      for (int chunk = 0; chunk < 2; ++chunk) {
-        const uint4 codes = this->codes(stage, r, 2 * slice + chunk);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const int block = 2 * chunk + i / 2;
-          const uint32_t byte = permute_bytes(word_of(codes, i), 0, 0x4440 + lane_in_quad());
-          out[block][r + i % 2 * 2] =
-              SixteenBit<Pair, ExponentBits>::expand_byte(byte, windows[r].entry(scales[r][slice], block));
-        }
-      }
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t byte = permute_bytes(word_of(chunk.codes[i % 2], 2 * block + i / 2), 0, 0x4440 + lane_in_quad());
+      out[i] = Element::expand_byte(byte, chunk.entries[i % 2][block]);
     }
   }
 };

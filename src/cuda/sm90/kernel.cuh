@@ -3,30 +3,24 @@
 #pragma once
 
 #include "cuda/sm90/exchange.cuh"
+#include "cuda/sm90/mainloop.cuh"
 #include "cuda/sm90/output.cuh"
 #include "cuda/sm90/producers.cuh"
-#include "cuda/sm90/wgmma.cuh"
 
 namespace fourge::gpu::sm90 {
 
 template <class Config>
 class Consumer {
-  using Format = typename Config::Format;
-  using Element = typename Config::Element;
   using Sums = typename Config::Sums;
-  using Scales = typename Decoder<Format, Element>::Scales;
   using Notes = TileNotes<Config::kTokens>;
-  using Window = ScaleWindow<Format, Element>;
+  using Window = typename MainLoop<Config>::Window;
 
  public:
   FOURGE_DEVICE Consumer(const Parameters& parameters, typename Config::Shared& shared)
-      : parameters_(parameters),
-        shared_(shared),
-        weights_(shared.weight_barriers),
-        tokens_(shared.token_barriers),
-        decoder_(parameters.product.w) {}
+      : parameters_(parameters), shared_(shared) {}
 
   FOURGE_DEVICE void run() {
+    MainLoop<Config> loop(parameters_.product.w, shared_);
     Output<Config> output(parameters_, shared_);
     typename Config::NoteCursor note_cursor(shared_.note_barriers);
     WorkQueue queue = own_work<Config>(parameters_);
@@ -37,7 +31,7 @@ class Consumer {
     for (; more; more = queue.next(work)) {
       Window windows[2] = {Window(shared_.table), Window(shared_.table)};
       Sums sums = {};
-      multiply(work, windows, sums);
+      loop.multiply(work.first_step, work.end_step, windows, sums);
 
       note_cursor.wait_until_full();
       const Notes& notes = shared_.notes[note_cursor.stage()];
@@ -75,54 +69,8 @@ class Consumer {
       sums[i] = fmaf(sums[i], factors[row_of_sum(i)], biases[row_of_sum(i)]);
   }
 
-  // The sums can be rescaled only while no wgmma runs, so a scale outside its window ends the inner loop.
-  FOURGE_DEVICE void multiply(const Work& work, Window (&windows)[2], Sums& sums) {
-    int step = work.first_step;
-    Scales scales;
-    uint32_t stage = begin_step(step, scales);
-    do {
-      if constexpr (Window::Policy::kMoves) move_windows(windows, scales, sums);
-      pin(sums);
-      for (bool running = false;; running = true) {
-        multiply_step(stage, scales, windows, running, sums);
-        if (++step == work.end_step) break;
-        stage = begin_step(step, scales);
-        if (Window::Policy::kMoves && any_in_warpgroup(misses_any(windows, scales))) break;
-      }
-      wait_for_slices<0>(sums);
-      tokens_.release_previous();
-    } while (Window::Policy::kMoves && step < work.end_step);
-  }
-
-  FOURGE_DEVICE uint32_t begin_step(int step, Scales& scales) {
-    weights_.wait_until_full();
-    const uint32_t stage = shared_address(&shared_.weights[weights_.stage()]);
-    weights_.advance();
-    decoder_.scales(parameters_.product.w, stage, step, scales);
-    return stage;
-  }
-
-  // Each slice is expanded while the one before it is `running`.
-  FOURGE_DEVICE void multiply_step(uint32_t stage, const Scales& scales, const Window (&windows)[2],
-                                   bool running, Sums& sums) {
-#pragma unroll
-    for (int slice = 0; slice < Config::kSlices; ++slice) {
-      Fragments weights;
-      decoder_.expand(stage, scales, windows, slice, weights);
-      tokens_.wait_until_full();
-      start_slice<Element>(weights, shared_.tokens[tokens_.stage()], sums);
-      if (slice == Config::kSlices - 1) weights_.release_previous();
-      wait_for_slices<1>(sums);
-      if (slice > 0 || running) tokens_.release_previous();
-      tokens_.advance();
-    }
-  }
-
   const Parameters& parameters_;
   typename Config::Shared& shared_;
-  typename Config::WeightCursor weights_;
-  typename Config::TokenCursor tokens_;
-  Decoder<Format, Element> decoder_;
 };
 
 template <int Cluster>

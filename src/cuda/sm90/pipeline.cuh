@@ -60,8 +60,10 @@ class Cursor {
 
   [[nodiscard]] FOURGE_DEVICE int stage() const { return stage_; }
 
-  FOURGE_DEVICE void advance() {
-    if (++stage_ == Stages) stage_ = 0, phase_ ^= 1;
+  FOURGE_DEVICE void advance(bool really = true) {
+    previous_ = really ? stage_ : previous_;
+    stage_ += really ? 1 : 0;
+    if (stage_ == Stages) stage_ = 0, phase_ ^= 1;
   }
 
   FOURGE_DEVICE void wait_until_empty() const { wait(&barriers_.empty[stage_], phase_ ^ 1); }
@@ -80,13 +82,13 @@ class Cursor {
     return &barriers_.full[stage_];
   }
 
-  FOURGE_DEVICE void wait_until_full() const { wait(&barriers_.full[stage_], phase_); }
+  FOURGE_DEVICE void wait_until_full(bool really = true) const { wait(&barriers_.full[stage_], phase_, !really); }
 
   // By a whole consumer warp.
-  FOURGE_DEVICE void release_previous() const {
-    uint64_t* barrier = &barriers_.empty[(stage_ == 0 ? Stages : stage_) - 1];
+  FOURGE_DEVICE void release_previous(bool really = true) const {
+    uint64_t* barrier = &barriers_.empty[previous_];
     __syncwarp();
-    if (lane_index() >= Cluster) return;
+    if (lane_index() >= Cluster || !really) return;
     if constexpr (Cluster == 1) {
       ptx::mbarrier_arrive(barrier);
     } else {
@@ -100,12 +102,13 @@ class Cursor {
   }
 
  private:
-  static FOURGE_DEVICE void wait(uint64_t* barrier, uint32_t phase) {
-    spin_until([&] { return ptx::mbarrier_try_wait_parity(barrier, phase); });
+  static FOURGE_DEVICE void wait(uint64_t* barrier, uint32_t phase, bool skip = false) {
+    spin_until([&] { return skip || ptx::mbarrier_try_wait_parity(barrier, phase); });
   }
 
   Barriers<Stages, Cluster>& barriers_;
   int stage_ = 0;
+  int previous_ = 0;
   uint32_t phase_ = 0;
 };
 

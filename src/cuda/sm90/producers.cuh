@@ -101,16 +101,17 @@ FOURGE_DEVICE void load_slices(const Parameters& parameters, typename Config::Sh
                                int end_step) {
   const int first = blockIdx.x % Config::kCluster * (Config::kTokens / Config::kCluster);
 #pragma unroll 1
-  for (int slice = first_step * Config::kSlices; slice < end_step * Config::kSlices;
-       ++slice, cursor.advance()) {
-    uint8_t* target = shared.tokens[cursor.stage()] + first * kLineBytes;
-    const int32_t from[3] = {slice * kLineBytes, at.token + first, at.batch};
-    uint64_t* barrier = cursor.acquire(Config::kSliceBytes);
-    if constexpr (Config::kCluster == 1) {
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier);
-    } else {
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier,
-                                uint16_t{(1 << Config::kCluster) - 1});
+  for (int slice = first_step * Config::kSlices; slice < end_step * Config::kSlices; cursor.advance()) {
+    uint64_t* barrier = cursor.acquire(sizeof(shared.tokens[0]));
+#pragma unroll
+    for (int i = 0; i < Config::kSlicesPerStage; ++i, ++slice) {
+      uint8_t* target = shared.tokens[cursor.stage()][i] + first * kLineBytes;
+      const int32_t from[3] = {slice * kLineBytes, at.token + first, at.batch};
+      if constexpr (Config::kCluster == 1) {
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier);
+      } else {
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier, uint16_t{(1 << Config::kCluster) - 1});
+      }
     }
   }
 }

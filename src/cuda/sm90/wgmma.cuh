@@ -28,29 +28,30 @@ FOURGE_INSTRUCTIONS(128)
 FOURGE_INSTRUCTIONS(256)
 #undef FOURGE_INSTRUCTIONS
 
-// Waits until at most `Running` slices are still being multiplied.
+// Waits until at most `Running` batches are still being multiplied.
 template <int Running, int Count>
-FOURGE_DEVICE void wait_for_slices(float (&sums)[Count]) {
+FOURGE_DEVICE void wait_for_batches(float (&sums)[Count]) {
   cute::warpgroup_wait<Running>();
   if (Running == 0) pin(sums);
 }
 
-// Starts sums += weights x tokens for one slice.
-template <class Element, int Count>
-FOURGE_DEVICE void start_slice(Fragments& weights, const uint8_t* tokens, float (&sums)[Count]) {
-  // 128-byte swizzle, with groups of eight tokens 1024 bytes apart; addresses count 16 bytes.
+// wgmma counts addresses in 16 bytes. The shuffle lets this one live in a uniform register.
+FOURGE_DEVICE uint32_t describe_tokens(const void* stage) { return __shfl_sync(kAllLanes, (shared_address(stage) & 0x3FFFF) / 16, 0); }
+
+// Starts sums += weights x tokens, from instruction `first` of a stage of tokens on.
+template <class Element, int Batch, int Count>
+FOURGE_DEVICE void start_batch(Fragment (&weights)[Batch], uint32_t tokens, int first, float (&sums)[Count]) {
+  // 128-byte swizzle, with groups of eight tokens 1024 bytes apart.
   constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
-  // Said to be the same in all lanes, it moves to a uniform register once rather than four times.
-  const uint32_t address = __shfl_sync(kAllLanes, (shared_address(tokens) & 0x3FFFF) / 16, 0);
   pin(weights);
   cute::warpgroup_arrive();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < Batch; ++i) {
+    const uint32_t address = tokens + ((first + i) / 4 * 2 * Count * kLineBytes + (first + i) % 4 * 32) / 16;
+    const Fragment& w = weights[i];
     [&]<int... Index>(std::integer_sequence<int, Index...>) {
-      Instruction<Element, 2 * Count>::fma(weights[i][0], weights[i][1], weights[i][2], weights[i][3],
-                                           kLayout | (address + 2 * i), sums[Index]...);
-    }
-    (std::make_integer_sequence<int, Count>{});
+      Instruction<Element, 2 * Count>::fma(w[0], w[1], w[2], w[3], kLayout | address, sums[Index]...);
+    }(std::make_integer_sequence<int, Count>{});
   }
   cute::warpgroup_commit_batch();
 }

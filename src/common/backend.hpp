@@ -7,8 +7,12 @@
 
 namespace fourge {
 
-// Arguments arrive checked. `linear` is never called for an empty result, though K may be 0; the
-// other operations may get empty tensors. `config`, if given, starts with one of linear_configs().
+// Arguments arrive checked, with an output's `rounding` filled in. `linear` is never called for an
+// empty result, though K may be 0; the other operations may get empty tensors. `config`, if given,
+// starts with one of linear_configs().
+//
+// linear() never gets an output that needs_row_scales(). An MX output with no scale given uses 1,
+// which linear() and norm() also write to its global_scale, if it has one.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -25,6 +29,8 @@ class Backend {
   virtual void quantize(const fourge_context& context, const fourge_quantize_args& args) const = 0;
   virtual void dequantize(const fourge_context& context, const fourge_tensor& x,
                           const fourge_tensor& out) const = 0;
+
+  virtual void norm(const fourge_context& context, const fourge_norm_args& args) const = 0;
 
   [[nodiscard]] virtual std::span<const char* const> linear_configs(int device) const = 0;
   [[nodiscard]] virtual fourge_plan plan_linear(const fourge_context& context,

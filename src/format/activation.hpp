@@ -65,7 +65,9 @@ struct Gelu {
 
 template <class Sigmoid>
 struct Silu {
-  FOURGE_INLINE float operator()(float v) const { return Sigmoid::weigh(v, 0.5F * v); }
+  float half_alpha = 0.5F;
+
+  FOURGE_INLINE float operator()(float v) const { return Sigmoid::weigh(v, half_alpha * v); }
 };
 
 struct Relu {
@@ -81,7 +83,7 @@ struct Relu2 {
 #pragma nv_exec_check_disable
 #endif
 template <class Sigmoid = AccurateSigmoid, class Body>
-FOURGE_INLINE void with_activation(fourge_activation activation, const Body& body) {
+FOURGE_INLINE void with_activation(fourge_activation activation, const Body& body, float silu_alpha = 1) {
   switch (activation) {
     case FOURGE_IDENTITY:
       return body(Identity{});
@@ -90,7 +92,7 @@ FOURGE_INLINE void with_activation(fourge_activation activation, const Body& bod
     case FOURGE_GELU:
       return body(Gelu{});
     case FOURGE_SILU:
-      return body(Silu<Sigmoid>{});
+      return body(Silu<Sigmoid>{0.5F * silu_alpha});
     case FOURGE_RELU:
       return body(Relu{});
     case FOURGE_RELU2:

@@ -1,4 +1,4 @@
-// How a block of values becomes 4-bit codes and a scale. Each step is one correctly rounded fp32
+// How a block of values becomes codes and a scale. Each step is one correctly rounded fp32
 // operation, so every back end gives the same bytes; host code must not be built with contraction.
 #pragma once
 
@@ -8,6 +8,7 @@
 namespace fourge {
 
 struct Nvfp4 {
+  using Element = E2M1;
   using Scale = E4M3;
 
   // `amax` covers finite values only.
@@ -20,17 +21,44 @@ struct Nvfp4 {
   }
 };
 
-struct Mxfp4 {
+template <class ElementType>
+struct Microscaling {
+  using Element = ElementType;
   using Scale = E8M0;
 
   static FOURGE_INLINE float global_scale(float /*amax*/) { return 1; }
 
-  // 6 is 1.5 x 2^2, so a mantissa above 1.5 needs the next power of two.
+  // A mantissa above that of the element's largest value needs the next power of two.
   static FOURGE_INLINE uint32_t scale_for(float amax, float global) {
+    constexpr uint32_t kMantissa = 0x007FFFFF;
+    const uint32_t largest = bits_of(Element::kMax);
+    const uint32_t binades = (largest >> 23) - 127;
     const uint32_t bits = magnitude_bits(amax / global);
-    const uint32_t exponent = larger((bits + 0x003FFFFF) >> 23, 2U) - 2;
+    const uint32_t exponent = larger((bits + kMantissa - (largest & kMantissa)) >> 23, binades) - binades;
     return bits >= kInfinityBits ? E8M0::kNan - 1 : exponent;
   }
+};
+
+using Mxfp4 = Microscaling<E2M1>;
+
+// FP8 has only a global scale. A value that is not finite becomes NaN.
+template <class ElementType>
+class Fp8Encoder {
+ public:
+  using Element = ElementType;
+
+  static FOURGE_INLINE float global_scale(float amax) { return larger(amax / Element::kMax, 0x1p-100F); }
+
+  FOURGE_INLINE explicit Fp8Encoder(float global)
+      : reciprocal_(global > 0 && is_finite(global) ? smaller(1 / global, kLargestFloat)
+                                                    : float_of(kNanBits)) {}
+
+  [[nodiscard]] FOURGE_INLINE uint32_t code(float value) const {
+    return is_finite(value) ? Element::encode(value * reciprocal_) : Element::kNan;
+  }
+
+ private:
+  float reciprocal_;
 };
 
 template <class Format>
@@ -45,7 +73,8 @@ class BlockEncoder {
 
   [[nodiscard]] FOURGE_INLINE uint8_t scale() const { return static_cast<uint8_t>(scale_); }
   [[nodiscard]] FOURGE_INLINE uint32_t code(float value) const {
-    return E2M1::encode(value * reciprocal_) & -static_cast<uint32_t>(usable_);  // a mask vectorizes
+    return Format::Element::encode(value * reciprocal_) &
+           -static_cast<uint32_t>(usable_);  // a mask vectorizes
   }
 
  private:

@@ -60,6 +60,25 @@ struct E4M3 {
   }
 };
 
+// Saturates, so its infinities are only ever decoded.
+struct E5M2 {
+  static constexpr float kMax = 57344;
+  static constexpr uint32_t kNan = 0x7F;
+
+  static FOURGE_INLINE uint32_t encode(float value) {
+    const uint32_t limited = smaller(magnitude_bits(value), bits_of(kMax));
+    const uint32_t code = Magnitude<2, -14>::encode(float_of(limited)) | (bits_of(value) >> 31 << 7);
+    return magnitude_bits(value) > kInfinityBits ? kNan : code;
+  }
+
+  static FOURGE_INLINE float decode(uint32_t code) {
+    const uint32_t magnitude = code & 0x7F;
+    const uint32_t bits =
+        magnitude >= 0x7C ? magnitude << 21 | kInfinityBits : bits_of(Magnitude<2, -14>::decode(magnitude));
+    return float_of(bits | ((code & 0x80) << 24));
+  }
+};
+
 struct E8M0 {
   static constexpr uint32_t kNan = 0xFF;
 

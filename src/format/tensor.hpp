@@ -20,7 +20,20 @@ FOURGE_INLINE bool is_plain(fourge_type type) {
   return type == FOURGE_BF16 || type == FOURGE_FP16 || type == FOURGE_FP32;
 }
 FOURGE_INLINE bool is_fp4(fourge_type type) { return type == FOURGE_NVFP4 || type == FOURGE_MXFP4; }
-FOURGE_INLINE int element_bytes(fourge_type plain) { return plain == FOURGE_FP32 ? 4 : 2; }
+FOURGE_INLINE bool is_fp8(fourge_type type) { return type == FOURGE_FP8 || type == FOURGE_FP8_E5M2; }
+FOURGE_INLINE bool is_mxfp8(fourge_type type) { return type == FOURGE_MXFP8 || type == FOURGE_MXFP8_E5M2; }
+// These have a byte an element, and strides as plain tensors do.
+FOURGE_INLINE bool is_eight_bit(fourge_type type) { return is_fp8(type) || is_mxfp8(type); }
+FOURGE_INLINE bool is_e5m2(fourge_type type) { return type == FOURGE_FP8_E5M2 || type == FOURGE_MXFP8_E5M2; }
+FOURGE_INLINE bool has_block_scales(fourge_type type) { return is_fp4(type) || is_mxfp8(type); }
+// For plain and 8-bit types.
+FOURGE_INLINE int element_bytes(fourge_type type) { return type == FOURGE_FP32 ? 4 : is_plain(type) ? 2 : 1; }
+
+FOURGE_INLINE float round_to(fourge_type plain, float value) {
+  return plain == FOURGE_FP32   ? value
+         : plain == FOURGE_BF16 ? Bf16::from(value).value()
+                                : Fp16::from(value).value();
+}
 
 FOURGE_INLINE int64_t blocks_per_row(const fourge_tensor& t) {
   return t.block == 16 ? t.columns / 16 : t.columns / 32;
@@ -84,6 +97,25 @@ FOURGE_INLINE void store_element(const fourge_tensor& t, int64_t batch, int64_t 
     static_cast<uint16_t*>(t.data)[at] =
         t.type == FOURGE_BF16 ? Bf16::from(value).bits : Fp16::from(value).bits;
   }
+}
+
+// Whether an operation must see a whole row of its result before it can write any of it.
+FOURGE_INLINE bool needs_row_scales(const fourge_output& out) {
+  const fourge_type type = out.tensor.type;
+  return out.global_scale_given == 0 && (type == FOURGE_NVFP4 || type == FOURGE_W4A8 || is_fp8(type));
+}
+
+struct RowIndex {
+  int64_t batch, row;
+};
+
+// The row of `broadcast` that applies to a row of `target`. Rows in all fit 32 bits.
+FOURGE_INLINE RowIndex broadcast_row(const fourge_tensor& broadcast, const fourge_tensor& target,
+                                     int64_t batch, int64_t row) {
+  const auto repeats = static_cast<uint32_t>(target.batches * target.rows) /
+                       static_cast<uint32_t>(broadcast.batches * broadcast.rows);
+  const uint32_t index = static_cast<uint32_t>(batch * target.rows + row) / repeats;
+  return {index / static_cast<uint32_t>(broadcast.rows), index % static_cast<uint32_t>(broadcast.rows)};
 }
 
 // Zero for an absent bias. One bias may serve every batch.

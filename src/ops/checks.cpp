@@ -14,7 +14,8 @@ constexpr int64_t kMaxRows = int64_t{1} << 30;
 constexpr int64_t kMaxColumns = int64_t{1} << 28;
 constexpr int64_t kMaxElements = int64_t{1} << 42;
 
-constexpr std::array kTypeNames = {"absent", "bf16", "fp16", "fp32", "nvfp4", "mxfp4", "w4a8"};
+constexpr std::array kTypeNames = {"absent", "bf16", "fp16",       "fp32",  "nvfp4",       "mxfp4",
+                                   "w4a8",   "fp8",  "fp8 (e5m2)", "mxfp8", "mxfp8 (e5m2)"};
 
 struct Axis {
   int64_t stride, size;
@@ -84,11 +85,15 @@ void check_layout(const char* name, const fourge_tensor& t) {
   const int scope = number_in(t.global_scope);
   require(scope >= FOURGE_PER_TENSOR && scope <= FOURGE_PER_ROW, name, ".global_scope is ", scope,
           ", which is not a fourge_scope");
-  if (is_fp4(t.type)) {
-    require(t.block == 16 || (t.block == 32 && t.type == FOURGE_MXFP4), "block is ", t.block, ", but ",
-            type_name(t.type), " has blocks of ", t.type == FOURGE_MXFP4 ? "32 or 16" : "16");
+  if (is_fp8(t.type)) return;
+  if (has_block_scales(t.type)) {
+    const bool allowed = (t.block == 16 && is_fp4(t.type)) || (t.block == 32 && t.type != FOURGE_NVFP4);
+    require(allowed, "block is ", t.block, ", but ", type_name(t.type), " has blocks of ",
+            t.type == FOURGE_MXFP4   ? "32 or 16"
+            : t.type == FOURGE_NVFP4 ? "16"
+                                     : "32");
   }
-  const int block = is_fp4(t.type) ? t.block : 16;
+  const int block = has_block_scales(t.type) ? t.block : 16;
   require(t.columns % block == 0, name, " has ", t.columns, " columns, but ", type_name(t.type),
           " needs a multiple of ", block);
 }
@@ -97,13 +102,13 @@ void check_tensor(const char* name, const fourge_tensor& t) {
   check_layout(name, t);
   if (!is_plain(t.type)) check_global_scale(name, t);
   if (is_empty(t)) return;
-  if (is_plain(t.type)) {
+  if (has_block_scales(t.type)) check_pointer(name, "scales", t.scales, 1);
+  if (is_plain(t.type) || is_eight_bit(t.type)) {
     check_pointer(name, "data", t.data, element_bytes(t.type));
     check_strides(name, t);
     return;
   }
   check_pointer(name, "data", t.data, t.type == FOURGE_W4A8 ? 16 : 1);
-  if (is_fp4(t.type)) check_pointer(name, "scales", t.scales, 1);
   check_dense(name, t);
 }
 
@@ -112,8 +117,8 @@ void check_plain(const char* name, const fourge_tensor& t) {
   require(is_plain(t.type), name, " is ", type_name(t.type), ", but must be bf16, fp16 or fp32");
 }
 
-void check_plain_output(const char* name, const fourge_tensor& t) {
-  check_plain(name, t);
+void check_writable(const char* name, const fourge_tensor& t) {
+  check_tensor(name, t);
   if (is_empty(t)) return;
   std::array<Axis, 3> axes = axes_of(t);
   std::sort(axes.begin(), axes.end(), [](Axis a, Axis b) { return a.stride < b.stride; });
@@ -131,9 +136,56 @@ void check_quantized(const char* name, const fourge_tensor& t) {
   require(!is_plain(t.type), name, " is ", type_name(t.type), ", but must be quantized");
 }
 
-void check_fp4_type(const char* name, const fourge_tensor& t) {
-  check_layout(name, t);
-  require(is_fp4(t.type), name, " is ", type_name(t.type), ", but must be nvfp4 or mxfp4");
+void check_plain_output(const char* name, const fourge_tensor& t) {
+  check_plain(name, t);
+  check_writable(name, t);
+}
+
+void check_vector(const char* name, const fourge_tensor& t, const char* target_name,
+                  const fourge_tensor& target) {
+  if (is_absent(t)) return;
+  check_plain(name, t);
+  require(t.batches == 1 && t.rows == 1 && t.columns == target.columns, name, " is ", Shape{t},
+          ", but must be one row as wide as ", target_name, ", which is ", Shape{target});
+}
+
+void check_broadcast(const char* name, const fourge_tensor& t, const char* target_name,
+                     const fourge_tensor& target, bool may_be_fp8) {
+  if (is_absent(t)) return;
+  check_tensor(name, t);
+  require(is_plain(t.type) || (may_be_fp8 && is_fp8(t.type)), name, " is ", type_name(t.type),
+          ", but must be bf16, fp16", may_be_fp8 ? ", fp32 or fp8" : " or fp32");
+  const int64_t rows = t.batches * t.rows;
+  const int64_t target_rows = target.batches * target.rows;
+  require(t.columns == target.columns && (target_rows == 0 || (rows > 0 && target_rows % rows == 0)), name,
+          " is ", Shape{t}, ", which does not broadcast to ", target_name, ", which is ", Shape{target});
+}
+
+void check_given_global_scale(const char* name, const fourge_context& context, const fourge_tensor& t) {
+  require(t.type != FOURGE_W4A8, name, " is given, but w4a8 computes its own for each token");
+  if (context.device != FOURGE_CPU || t.global_scale == nullptr) return;
+  for (int64_t i = 0; i < global_scale_count(t); ++i) {
+    const float scale = t.global_scale[i];
+    require(is_finite(scale) && scale > 0, name, " is ", scale, " at index ", i,
+            ", but must be positive and finite");
+  }
+}
+
+fourge_output checked_output(const fourge_context& context, fourge_output out, const fourge_tensor& x) {
+  const fourge_tensor& t = out.tensor;
+  check_writable("out", t);
+  if (is_plain(t.type)) return {t, t.type, 0};
+  const int rounding = number_in(out.rounding);
+  require(rounding >= FOURGE_NONE && rounding <= FOURGE_FP32, "out.rounding is ", rounding,
+          ", which is not a plain type");
+  if (rounding == FOURGE_NONE) out.rounding = is_plain(x.type) ? x.type : FOURGE_BF16;
+  if (out.global_scale_given != 0) {
+    check_given_global_scale("out_scale", context, t);
+  } else if (needs_row_scales(out) && t.batches * t.rows > 0) {
+    require(t.global_scale != nullptr && t.global_scope == FOURGE_PER_ROW, "out is ", type_name(t.type),
+            " with no scale given, so it needs a global_scale with the scope FOURGE_PER_ROW");
+  }
+  return out;
 }
 
 void check_same_shape(const char* name, const fourge_tensor& t, const char* other_name,

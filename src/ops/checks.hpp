@@ -25,6 +25,7 @@ struct Shape {
 };
 std::ostream& operator<<(std::ostream& stream, Shape shape);
 
+inline bool is_absent(const fourge_tensor& t) { return number_in(t.type) == FOURGE_NONE; }
 inline bool is_empty(const fourge_tensor& t) { return t.batches == 0 || t.rows == 0 || t.columns == 0; }
 
 // Type, block and sizes; no pointers.
@@ -35,7 +36,18 @@ void check_plain(const char* name, const fourge_tensor& tensor);
 // A plain tensor whose elements are all distinct, so that it can be written.
 void check_plain_output(const char* name, const fourge_tensor& tensor);
 void check_quantized(const char* name, const fourge_tensor& tensor);
-void check_fp4_type(const char* name, const fourge_tensor& tensor);
+// Any type; its elements are all distinct.
+void check_writable(const char* name, const fourge_tensor& tensor);
+void check_given_global_scale(const char* name, const fourge_context& context, const fourge_tensor& tensor);
+// With its defaults filled in.
+fourge_output checked_output(const fourge_context& context, fourge_output out, const fourge_tensor& x);
+
+// These two accept an absent tensor.
+void check_vector(const char* name, const fourge_tensor& tensor, const char* target_name,
+                  const fourge_tensor& target);
+void check_broadcast(const char* name, const fourge_tensor& tensor, const char* target_name,
+                     const fourge_tensor& target, bool may_be_fp8 = false);
+
 void check_same_shape(const char* name, const fourge_tensor& tensor, const char* other_name,
                       const fourge_tensor& other);
 

@@ -11,19 +11,58 @@ namespace {
 void check_operands(const fourge_linear_args& args) {
   const fourge_tensor& x = args.x;
   const fourge_tensor& w = args.w;
-  const fourge_tensor& out = args.out;
   check_tensor("x", x);
-  check_fp4_type("w", w);
   check_tensor("w", w);
+  require(w.type != FOURGE_W4A8, "w is w4a8, which is only for activations");
   require(x.columns == w.columns, "x has ", x.columns, " columns, but w is ", Shape{w});
   require(x.batches == w.batches, "x is ", Shape{x}, ", but w is ", Shape{w}, "; they need as many batches");
-  check_plain_output("out", out);
-  require(out.batches == x.batches && out.rows == x.rows && out.columns == w.rows, "out is ", Shape{out},
-          ", but x is ", Shape{x}, " and w is ", Shape{w});
+  check_vector("smooth", args.smooth, "x", x);
+  require(is_absent(args.smooth) || is_plain(x.type), "smooth is given, but x is ", type_name(x.type),
+          "; smooth it before it is quantized");
+}
+
+void check_gate(const fourge_gate& gate, const fourge_tensor& w) {
+  constexpr int kLongestRun = 64;
+  const int run = gate.interleave;
+  require(run >= 0 && run <= kLongestRun && (run & (run - 1)) == 0, "interleave is ", run,
+          ", but must be a power of two up to ", kLongestRun);
+  require(w.rows % (2 * int64_t{larger(run, 1)}) == 0, "w is ", Shape{w},
+          ", but a gate needs its rows to be a multiple of ", 2 * larger(run, 1));
+  require(gate.clamp > 0, "clamp is ", gate.clamp, ", but must be positive");
+  require(is_finite(gate.alpha), "gate_alpha is ", gate.alpha, ", but must be finite");
+  require(is_finite(gate.up_offset), "up_offset is ", gate.up_offset, ", but must be finite");
+}
+
+void check_product_shape(const char* name, const fourge_tensor& t, const fourge_linear_args& args,
+                         int64_t columns) {
+  fourge_tensor expected = args.x;
+  expected.columns = columns;
+  require(t.batches == args.x.batches && t.rows == args.x.rows && t.columns == columns, name, " is ",
+          Shape{t}, ", but x is ", Shape{args.x}, " and w is ", Shape{args.w}, ", so it must be ",
+          Shape{expected});
+}
+
+void check_results(const fourge_linear_args& args) {
+  const fourge_tensor& out = args.out.tensor;
+  check_product_shape("out", out, args, args.gate.enabled != 0 ? args.w.rows / 2 : args.w.rows);
+  if (!is_absent(args.preactivation)) {
+    require(args.gate.enabled != 0, "preactivation is given, but only a gated product has one");
+    check_plain_output("preactivation", args.preactivation);
+    check_product_shape("preactivation", args.preactivation, args, args.w.rows);
+  }
+  if (!is_absent(args.residual)) {
+    check_plain("residual", args.residual);
+    check_same_shape("residual", args.residual, "the result", out);
+  }
+  require(is_absent(args.residual_gate) || !is_absent(args.residual),
+          "residual_gate is given, but residual is not");
+  check_broadcast("residual_gate", args.residual_gate, "the result", out);
+  require(reinterpret_cast<uintptr_t>(args.amax) % sizeof(float) == 0, "amax is ", args.amax,
+          ", but must be aligned to 4 bytes");
 }
 
 void check_bias(const fourge_tensor& bias, const fourge_tensor& w) {
-  if (number_in(bias.type) == FOURGE_NONE) return;
+  if (is_absent(bias)) return;
   check_plain("bias", bias);
   require(bias.columns == w.rows, "bias has ", bias.columns, " values, but w is ", Shape{w});
   require(bias.rows == 1 && (bias.batches == 1 || bias.batches == w.batches), "bias is ", Shape{bias},
@@ -53,13 +92,58 @@ void check_config(std::string_view config, std::span<const char* const> known) {
   fail(FOURGE_INVALID_ARGUMENT, "config is '", config, "', but this device has ", names);
 }
 
-fourge_plan checked_plan(const fourge_context* context, const fourge_linear_args* args) {
-  const Backend& backend = backend_of(context);
-  check_operands(required(args, "args"));
-  check_bias(args->bias, args->w);
-  check_options(*context, *args);
-  if (args->config != nullptr) check_config(args->config, backend.linear_configs(context->device));
-  return is_empty(args->out) ? fourge_plan{0, "none"} : backend.plan_linear(*context, *args);
+// A checked call. An output whose rows have their own scales cannot be written a tile at a time, so
+// the product goes to the start of the workspace and is quantized from there.
+class Call {
+ public:
+  Call(const fourge_context* context, const fourge_linear_args* args)
+      : backend_(backend_of(context)), context_(*context), args_(required(args, "args")) {
+    check_operands(args_);
+    if (args_.gate.enabled != 0) check_gate(args_.gate, args_.w);
+    if (args_.gate.enabled == 0) args_.gate = fourge_linear_defaults().gate;
+    check_bias(args_.bias, args_.w);
+    args_.out = checked_output(context_, args_.out, args_.x);
+    check_results(args_);
+    check_options(context_, args_);
+    if (args_.config != nullptr) check_config(args_.config, backend_.linear_configs(context_.device));
+    final_ = args_.out.tensor;
+    if (needs_row_scales(args_.out) || is_empty(final_)) stage_output();
+    if (!is_empty(final_)) plan_ = backend_.plan_linear(context_, args_);
+    plan_.workspace_bytes += staged_bytes_;
+  }
+
+  [[nodiscard]] const fourge_plan& plan() const { return plan_; }
+
+  void run() {
+    const bool staged = final_.type != args_.out.tensor.type;
+    if (staged) args_.out.tensor.data = context_.workspace;
+    context_.workspace = static_cast<char*>(context_.workspace) + staged_bytes_;
+    context_.workspace_bytes -= staged_bytes_;
+    if (!is_empty(final_)) backend_.linear(context_, args_);
+    if (staged) backend_.quantize(context_, {args_.out.tensor, final_, scale_given_});
+  }
+
+ private:
+  void stage_output() {
+    if (is_plain(final_.type)) return;
+    scale_given_ = args_.out.global_scale_given;
+    fourge_tensor staged = fourge_matrix(args_.out.rounding, final_.rows, final_.columns, nullptr);
+    staged.batches = final_.batches;
+    args_.out = {staged, staged.type, 0};
+    staged_bytes_ = round_up(staged.batches * staged.batch_stride * element_bytes(staged.type), 256);
+  }
+
+  const Backend& backend_;
+  fourge_context context_;
+  fourge_linear_args args_;
+  fourge_tensor final_{};
+  int32_t scale_given_ = 0;
+  size_t staged_bytes_ = 0;
+  fourge_plan plan_{0, "none"};
+};
+
+const char* name_of(const fourge_linear_args* args) {
+  return args != nullptr && args->gate.enabled != 0 ? "gated_linear" : "linear";
 }
 
 void check_workspace(const fourge_context& context, size_t needed) {
@@ -80,19 +164,21 @@ using namespace fourge;
 fourge_linear_args fourge_linear_defaults() {
   fourge_linear_args args{};
   args.alpha = 1;
+  args.gate.clamp = float_of(kInfinityBits);
+  args.gate.alpha = 1;
   return args;
 }
 
 fourge_status fourge_linear_plan(const fourge_context* context, const fourge_linear_args* args,
                                  fourge_plan* plan) {
-  return guarded("linear", [&] { required(plan, "plan") = checked_plan(context, args); });
+  return guarded(name_of(args), [&] { required(plan, "plan") = Call(context, args).plan(); });
 }
 
 fourge_status fourge_linear(const fourge_context* context, const fourge_linear_args* args) {
-  return guarded("linear", [&] {
-    const fourge_plan plan = checked_plan(context, args);
-    check_workspace(*context, plan.workspace_bytes);
-    if (!is_empty(args->out)) backend_of(context).linear(*context, *args);
+  return guarded(name_of(args), [&] {
+    Call call(context, args);
+    check_workspace(*context, call.plan().workspace_bytes);
+    call.run();
   });
 }
 

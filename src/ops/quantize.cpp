@@ -7,17 +7,12 @@ namespace {
 void check_global_scale_source(const fourge_context& context, const fourge_quantize_args& args) {
   const fourge_tensor& out = args.out;
   if (args.global_scale_given == 0) {
-    require(out.global_scale != nullptr || out.type == FOURGE_MXFP4 || global_scale_count(out) == 0,
+    require(out.global_scale != nullptr || out.type == FOURGE_MXFP4 || is_mxfp8(out.type) ||
+                global_scale_count(out) == 0,
             "out.global_scale is NULL, but must receive the computed scale");
     return;
   }
-  require(out.type != FOURGE_W4A8, "global_scale is given, but w4a8 computes its own for each token");
-  if (context.device != FOURGE_CPU || out.global_scale == nullptr) return;
-  for (int64_t i = 0; i < global_scale_count(out); ++i) {
-    const float scale = out.global_scale[i];
-    require(is_finite(scale) && scale > 0, "global_scale is ", scale, " at index ", i,
-            ", but must be positive and finite");
-  }
+  check_given_global_scale("global_scale", context, out);
 }
 
 }  // namespace
@@ -30,6 +25,7 @@ fourge_status fourge_quantize(const fourge_context* context, const fourge_quanti
     const Backend& backend = backend_of(context);
     check_plain("x", required(args, "args").x);
     check_quantized("out", args->out);
+    check_writable("out", args->out);
     check_same_shape("out", args->out, "x", args->x);
     check_global_scale_source(*context, *args);
     backend.quantize(*context, *args);

@@ -6,8 +6,9 @@ namespace fourge {
 namespace {
 
 // False if there are no scales to read or write.
-bool has_block_scales(const fourge_tensor& tensor) {
-  check_fp4_type("tensor", tensor);
+bool has_scales_to_move(const fourge_tensor& tensor) {
+  check_layout("tensor", tensor);
+  require(has_block_scales(tensor.type), "tensor is ", type_name(tensor.type), ", which has no block scales");
   if (is_empty(tensor)) return false;
   required(tensor.scales, "tensor.scales");
   return true;
@@ -43,7 +44,7 @@ using namespace fourge;
 fourge_tensor fourge_matrix(fourge_type type, int64_t rows, int64_t columns, void* data) {
   fourge_tensor tensor{};
   tensor.type = type;
-  tensor.block = type == FOURGE_NVFP4 ? 16 : type == FOURGE_MXFP4 ? 32 : 0;
+  tensor.block = type == FOURGE_NVFP4 ? 16 : type == FOURGE_MXFP4 || is_mxfp8(type) ? 32 : 0;
   tensor.batches = 1;
   tensor.rows = rows;
   tensor.columns = columns;
@@ -61,12 +62,11 @@ fourge_status fourge_storage_of(int32_t device, const fourge_tensor* tensor, fou
     const fourge_tensor& t = required(tensor, "tensor");
     fourge_storage& result = required(storage, "storage");
     check_layout("tensor", t);
-    if (is_fp4(t.type)) {
-      result = {t.columns / 2, scale_bytes_per_matrix(t)};
+    result.scale_bytes = has_block_scales(t.type) ? scale_bytes_per_matrix(t) : 0;
+    if (t.type == FOURGE_W4A8) {
+      result.row_bytes = backend_of(device).w4a8_row_bytes(t.columns);
     } else {
-      result = {
-          is_plain(t.type) ? t.columns * element_bytes(t.type) : backend_of(device).w4a8_row_bytes(t.columns),
-          0};
+      result.row_bytes = is_fp4(t.type) ? t.columns / 2 : t.columns * element_bytes(t.type);
     }
   });
 }
@@ -75,7 +75,7 @@ fourge_status fourge_tile_scales(const fourge_context* context, const uint8_t* l
                                  const fourge_tensor* tensor) {
   return guarded("tile_scales", [&] {
     const Backend& backend = backend_of(context);
-    if (has_block_scales(required(tensor, "tensor")))
+    if (has_scales_to_move(required(tensor, "tensor")))
       backend.tile_scales(*context, &required(linear, "linear"), *tensor);
   });
 }
@@ -84,7 +84,7 @@ fourge_status fourge_untile_scales(const fourge_context* context, const fourge_t
                                    uint8_t* linear) {
   return guarded("untile_scales", [&] {
     const Backend& backend = backend_of(context);
-    if (has_block_scales(required(tensor, "tensor")))
+    if (has_scales_to_move(required(tensor, "tensor")))
       backend.untile_scales(*context, *tensor, &required(linear, "linear"));
   });
 }
@@ -92,7 +92,8 @@ fourge_status fourge_untile_scales(const fourge_context* context, const fourge_t
 fourge_status fourge_check_scales(const fourge_tensor* tensor) {
   return guarded("check_scales", [&] {
     const fourge_tensor& t = required(tensor, "tensor");
-    if (has_block_scales(t)) {
+    check_layout("tensor", t);
+    if (!is_fp8(t.type) && has_scales_to_move(t)) {
       for (int64_t batch = 0; batch < t.batches; ++batch) {
         for (int64_t row = 0; row < t.rows; ++row) check_block_scales(t, batch, row);
       }

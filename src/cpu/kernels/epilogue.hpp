@@ -19,7 +19,7 @@ inline void store_tile(const fourge_linear_args& args, const Tile& tile, TileSum
     }
   });
   for (int token = 0; token < tile.tokens; ++token) {
-    write_span(sums[token].data(), args.out,
+    write_span(sums[token].data(), args.out.tensor,
                {tile.batch, tile.first_token + token, tile.first_row, tile.rows});
   }
 }

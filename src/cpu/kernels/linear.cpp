@@ -30,7 +30,7 @@ void linear(const fourge_context& context, const fourge_linear_args& args) {
     const PackedTokens<Arithmetic> tokens(args.x, context.workspace);
     for_each_row(context, args.x, [&](int64_t batch, int64_t row) { tokens.pack(args, batch, row); });
 
-    const DenseSchedule schedule(args.out, Arithmetic::kTokens);
+    const DenseSchedule schedule(args.out.tensor, Arithmetic::kTokens);
     // Decoding a run costs about as much as multiplying it by three tokens.
     const int64_t cycles =
         (tokens.runs() + 1) * (schedule[0].tokens + 3) * Arithmetic::kCyclesPerRun * (Tile::kRows / kLanes);

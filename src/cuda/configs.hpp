@@ -1,13 +1,12 @@
-// The compiled product kernels. Each exists for both weight formats and for every operand type of
-// its family.
+// The compiled product kernels. Each exists for every weight format and operand type of its family.
 #pragma once
 
 #include <array>
 
 namespace fourge::gpu {
 
-// kFew and kGeneral are one mma.sync kernel, whose warps split K or the rows.
-enum class Family { kFew, kGeneral, kWgmma };
+// kUniversal takes any operands, as TF32. kFew and kGeneral are one mma.sync kernel, whose warps split K or the rows.
+enum class Family { kUniversal, kFew, kGeneral, kWgmma };
 
 struct KernelConfig {
   const char* name;
@@ -18,6 +17,7 @@ struct KernelConfig {
 };
 
 inline constexpr std::array kConfigs = {
+    KernelConfig{"universal", Family::kUniversal, 128, 128},
     KernelConfig{"general", Family::kGeneral, 64, 128},
     KernelConfig{"few2", Family::kFew, 2, 16},
     KernelConfig{"few2x32", Family::kFew, 2, 32},
@@ -27,7 +27,7 @@ inline constexpr std::array kConfigs = {
     KernelConfig{"wgmma16", Family::kWgmma, 16, 128},
     KernelConfig{"wgmma32", Family::kWgmma, 32, 128},
     KernelConfig{"wgmma64", Family::kWgmma, 64, 128},
-    KernelConfig{"wgmma128", Family::kWgmma, 128, 128, 2},
+    KernelConfig{"wgmma128", Family::kWgmma, 128, 128},
     KernelConfig{"wgmma256", Family::kWgmma, 256, 128, 2},
 };
 
@@ -49,7 +49,8 @@ constexpr int team_bytes(const KernelConfig& config) { return kStages * config.t
 
 namespace sm90 {
 
-inline constexpr int kStep = 256;  // columns in a stage of weights
+inline constexpr int kPackedStep = 256;     // columns in a stage of 4-bit weights
+inline constexpr int kDenseStepBytes = 256;  // of a row, in a stage of other weights
 inline constexpr int kConsumerWarps = 8;
 
 }  // namespace sm90

@@ -97,6 +97,9 @@ struct Fp8Element {
   }
 };
 
+// In place of a 4-bit format: weights that have the element type already.
+struct Dense {};
+
 template <fourge_type Type>
 using ElementOf = std::conditional_t<Type == FOURGE_BF16, Bf16Element,
                                      std::conditional_t<Type == FOURGE_FP16, Fp16Element, Fp8Element>>;

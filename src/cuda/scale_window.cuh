@@ -37,20 +37,22 @@ template <>
 struct Windows<Nvfp4, Fp8Element> {
   static constexpr bool kMoves = true;
   static constexpr bool kClamps = false;
-  static constexpr int kEntries = 4 * 128;  // the last 128 only catch what padding rows hold
   // E4M3 holds a scale times either 0.5, 1, 2 and 4 exactly, or, over this, times 1.5, 3 and 6.
   // The latter carry more of the weight, and every block's largest: the error is a third smaller.
   static constexpr float kFactor = 0.75F;
   static constexpr int kLow = 0x2E;
   static constexpr int kMiddle = 0x4E;
+  static constexpr int kMiddleStart = kLow + 1;
+  static constexpr int kTopStart = kMiddleStart + kMiddle + 1;
+  static constexpr int kEntries = kTopStart + 256;  // padding rows may hold any byte
 
   static FOURGE_DEVICE int top_for(int byte) { return byte <= kLow ? kLow : byte <= kMiddle ? kMiddle : 255; }
-  static FOURGE_DEVICE int first_entry(int top) { return top == kLow ? 0 : top == kMiddle ? 128 : 256; }
+  static FOURGE_DEVICE int first_entry(int top) { return top == kLow ? 0 : top == kMiddle ? kMiddleStart : kTopStart; }
   static FOURGE_DEVICE int exponent(int top) { return top == kLow ? -7 : top == kMiddle ? -3 : 3; }
 
   static FOURGE_DEVICE float entry_scale(int entry) {
-    const int top = entry < 128 ? kLow : entry < 256 ? kMiddle : 255;
-    return E4M3::decode(entry % 128) * power_of_two(-exponent(top)) * (1 / kFactor);
+    const int top = entry < kMiddleStart ? kLow : entry < kTopStart ? kMiddle : 255;
+    return E4M3::decode(entry - first_entry(top)) * power_of_two(-exponent(top)) * (1 / kFactor);
   }
 };
 
@@ -58,8 +60,7 @@ template <class Element>
 struct Windows<Mxfp4, Element> {
   static constexpr bool kMoves = true;
   static constexpr bool kClamps = true;
-  static constexpr int kSpan = 128;
-  static constexpr int kEntries = kSpan + 256;  // the rest only catch reads ahead of a move
+  static constexpr int kEntries = 128;
   static constexpr float kFactor = 1;
   static constexpr int kHeadroom = 2;  // binades, so that most rows move only at their first step
 
@@ -67,10 +68,10 @@ struct Windows<Mxfp4, Element> {
   static FOURGE_DEVICE int top_for(int byte) {
     return byte == E8M0::kNan ? byte : min(byte + kHeadroom, 254);
   }
-  static FOURGE_DEVICE int first_entry(int top) { return kSpan - 1 - top; }
+  static FOURGE_DEVICE int first_entry(int top) { return kEntries - 1 - top; }
   static FOURGE_DEVICE int exponent(int top) { return top - 127 - Element::kTopExponent; }
   static FOURGE_DEVICE float entry_scale(int entry) {
-    return entry == 0 || entry >= kSpan ? 0 : power_of_two(entry - (kSpan - 1) + Element::kTopExponent);
+    return entry == 0 ? 0 : power_of_two(entry - (kEntries - 1) + Element::kTopExponent);
   }
 };
 
@@ -80,10 +81,9 @@ struct ScaleTable {
   using Policy = Windows<Format, Element>;
   typename Element::Entry entries[Policy::kEntries];
 
-  // By the whole block, which must synchronise before a look-up.
-  FOURGE_DEVICE void fill() {
-    for (int i = threadIdx.x; i < Policy::kEntries; i += blockDim.x)
-      entries[i] = Element::make_entry(Policy::entry_scale(i));
+  // By the block's first `threads`, which must synchronise before a look-up.
+  FOURGE_DEVICE void fill(int threads) {
+    for (int i = threadIdx.x; i < Policy::kEntries; i += threads) entries[i] = Element::make_entry(Policy::entry_scale(i));
   }
 };
 
@@ -102,11 +102,8 @@ class ScaleWindow {
 
   [[nodiscard]] FOURGE_DEVICE bool misses(uint32_t scales) const { return __vsetgtu4(scales, tops_) != 0; }
 
-  // By the whole warp. Returns what the row's sums must be multiplied by.
-  FOURGE_DEVICE float admit(uint32_t scales) {
-    scales = __vmaxu4(scales, __shfl_xor_sync(kAllLanes, scales, 1));
-    scales = __vmaxu4(scales, __shfl_xor_sync(kAllLanes, scales, 2));
-    const int largest = max(max(scales & 255, scales >> 8 & 255), max(scales >> 16 & 255, scales >> 24));
+  // Returns what the row's sums must be multiplied by.
+  FOURGE_DEVICE float admit(int largest) {
     const int before = Policy::exponent(top());
     if (largest > top()) place(Policy::top_for(largest));
     const int shift = before - Policy::exponent(top());
@@ -156,14 +153,14 @@ FOURGE_DEVICE bool misses_any(const Window (&windows)[2], const uint32_t (&scale
 template <class Window, int Words, int Count>
 FOURGE_DEVICE void move_windows(Window (&windows)[2], const uint32_t (&scales)[2][Words],
                                 float (&sums)[Count], bool has_sums = true) {
-  float factors[2];
+  // The hardware compares halves, not bytes, so each byte takes a turn at the top of a half.
+  uint32_t largest[2] = {};
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    uint32_t largest = scales[row][0];
-#pragma unroll
-    for (int i = 1; i < Words; ++i) largest = __vmaxu4(largest, scales[row][i]);
-    factors[row] = windows[row].admit(largest);
-  }
+  for (int i = 0; i < 2 * Words; ++i) largest[i % 2] = __vimax3_u16x2(largest[i % 2], scales[i % 2][i / 2], scales[i % 2][i / 2] << 8);
+  uint32_t both = __vmaxu2(permute_bytes(largest[0], largest[1], 0x5410), permute_bytes(largest[0], largest[1], 0x7632));
+  both = __vmaxu2(both, __shfl_xor_sync(kAllLanes, both, 1));
+  both = __vmaxu2(both, __shfl_xor_sync(kAllLanes, both, 2));
+  const float factors[2] = {windows[0].admit(both >> 8 & 255), windows[1].admit(both >> 24)};
   if (!has_sums) return;
 #pragma unroll
   for (int i = 0; i < Count; ++i) sums[i] *= factors[row_of_sum(i)];

@@ -3,24 +3,11 @@
 
 #include <cuda.h>
 
-#include "cuda/product.hpp"
-#include "cuda/scale_window.cuh"
 #include "cuda/schedule.hpp"
+#include "cuda/sm90/decoders.cuh"
 #include "cuda/sm90/pipeline.cuh"
 
 namespace fourge::gpu::sm90 {
-
-inline constexpr int kRows = 128;
-inline constexpr int kConsumerThreads = kConsumerWarps * kWarp;
-inline constexpr int kLineBytes = 128;  // a row of the copy engine's widest swizzle
-
-// Where a byte of a swizzled line is: 16-byte chunks are permuted by the line's number.
-FOURGE_DEVICE int swizzled(int line, int chunk) { return line * kLineBytes + (chunk ^ (line % 8)) * 16; }
-
-struct alignas(1024) WeightStage {
-  uint8_t codes[kRows * kLineBytes];
-  uint8_t scales[4 * ScaleTile::kBytes];
-};
 
 // Where this block's part of a cluster's tile starts.
 struct Origin {
@@ -39,43 +26,47 @@ struct alignas(16) TileNotes {
 
 inline constexpr int kPublishes = -1;
 
-template <int Index, class WeightFormat, class OperandElement>
+template <int Index, class Format, class OperandElement>
 struct Config {
-  using Format = WeightFormat;
   using Element = OperandElement;
+  using Decoder = sm90::Decoder<Format, Element>;
 
+  static constexpr bool kDense = std::is_same_v<Format, Dense>;
   static constexpr int kTokens = kConfigs[Index].tokens;
   static constexpr int kCluster = kConfigs[Index].cluster;
-  // A slice is one line of each token: four wgmma instructions.
-  static constexpr int kSlices = kStep * Element::kBytes / kLineBytes;
-  static constexpr int kSliceBytes = kTokens * kLineBytes;
-  static constexpr int kSlicesPerStage = kTokens == 256 ? 1 : 2;
-  static constexpr int kBatch = kConfigs[Index].batch;      // instructions that start together
-  static constexpr int kRunning = kConfigs[Index].running;  // batches that may be under way
+  static constexpr int kSlices = Decoder::kRounds * kSlicesPerRound;  // in a step
+  static constexpr int kSlicesPerStage = kTokens == 256 ? 1 : kSlicesPerRound;
+  static constexpr int kOutputTokens = kTokens == 256 ? 64 : kTokens >= 64 ? 32 : 16;  // stored at a time
 
   // Small tiles leave half an SM free, so that the next kernel can start and prefetch its weights.
   static constexpr int kBlocksPerSm = kTokens <= 32 ? 2 : 1;
-  static constexpr int kWeightStages = kTokens <= 32 ? 4 : kTokens == 64 ? 6 : kTokens == 128 ? 4 : 3;
-  static constexpr int kTokenStages = kTokens <= 32 ? 96 / kTokens : kTokens == 64 ? 5 : 4;
-  static constexpr int kOutputTokens = kTokens == 256 ? 64 : kTokens >= 64 ? 32 : 16;  // stored at a time
+  static constexpr int kTokenStages = kTokens == 128 ? 3 : kTokens == 64 ? 5 : 4;
 
   // Registers move between whole warpgroups, so the largest tile brings two idle warps.
   static constexpr bool kMovesRegisters = kTokens == 256;
   static constexpr int kThreads = kConsumerThreads + (kMovesRegisters ? kWarpgroup : 2 * kWarp);
 
   using Sums = float[kTokens / 2];
-  using WeightCursor = Cursor<kWeightStages, 1>;
-  using TokenCursor = Cursor<kTokenStages, kCluster>;
-  using NoteCursor = Cursor<2, 1>;
+  using TokenStage = uint8_t[kSlicesPerStage][kTokens * kLineBytes];
   using OutputBuffers = uint8_t[2][kOutputTokens * kLineBytes];
 
+  // Weights get the shared memory that is left.
+  static constexpr int kWeightStages =
+      (228 * 1024 / kBlocksPerSm - 1024 - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) - sizeof(TileNotes<kTokens>) -
+       sizeof(typename Decoder::Table) - 256) / sizeof(typename Decoder::Stage);
+
+  using WeightCursor = Cursor<kWeightStages, 1>;
+  using TokenCursor = Cursor<kTokenStages, kCluster>;
+  using NoteCursor = Cursor<1, 1>;
+
   struct Shared {
-    WeightStage weights[kWeightStages];
-    uint8_t tokens[kTokenStages][kSlicesPerStage][kSliceBytes];
+    typename Decoder::Stage weights[kWeightStages];
+    TokenStage tokens[kTokenStages];
     OutputBuffers output[kConsumerThreads / kWarpgroup];
-    TileNotes<kTokens> notes[2];
-    ScaleTable<Format, Element> table;
-    Barriers<2, 1> note_barriers;
+    TileNotes<kTokens> notes;
+    typename Decoder::Table table;
+    BandRows band_rows[kWeightStages];
+    Barriers<1, 1> note_barriers;
     Barriers<kWeightStages, 1> weight_barriers;
     Barriers<kTokenStages, kCluster> token_barriers;
   };

@@ -7,17 +7,22 @@
 
 namespace fourge::gpu::sm90 {
 
+inline bool can_copy_output(const Product& product) {
+  const fourge_tensor& out = product.out.tensor;
+  return (out.type == FOURGE_BF16 || out.type == FOURGE_FP16) && can_map(out) && product.residual.type == FOURGE_NONE && product.amax == nullptr;
+}
+
 template <fourge_type Operand>
 void launch_product(const Queue& queue, const Plan& plan, const Product& product, char* workspace) {
   with_config_and_format<true>(plan.config, product.w.type, [&]<int Index, class Format>() {
     using Kernel = Config<Index, Format, ElementOf<Operand>>;
     constexpr int kSharedBytes = sizeof(typename Kernel::Shared);
     static_assert((kSharedBytes + 1024) * Kernel::kBlocksPerSm <= 228 * 1024);
-    const bool copies_output = product.out.type != FOURGE_FP32 && can_map(product.out);
+    const bool copies_output = can_copy_output(product);
     const Parameters parameters{map_lines(product.x, Kernel::kTokens / Kernel::kCluster),
-                                map_lines(product.w, kRows),
-                                copies_output ? map_lines(product.out, Kernel::kOutputTokens) : CUtensorMap{},
-                                product,
+                        map_lines(product.w, has_halves(product) ? kHalfRows : kRows),
+copies_output ? map_lines(product.out.tensor, Kernel::kOutputTokens, product.gate.enabled != 0 ? kLineBytes / 2 : kLineBytes) : CUtensorMap{},
+product,
                                 plan.schedule,
                                 {reinterpret_cast<float4*>(workspace + plan.workspace.partial_sums),
                                  reinterpret_cast<uint64_t*>(workspace + plan.workspace.flags), fresh_flag()},

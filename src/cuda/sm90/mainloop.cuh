@@ -1,105 +1,73 @@
 // A consumer warpgroup's loop over K.
 //
-// A warp issues in order, shares its scheduler with only one other, and stalls at a wgmma until the
-// tensor core has taken the one before. So the work is spread between the wgmmas: weights are
-// expanded a batch ahead of their use, and shared memory is read a chunk ahead of that.
+// A warp stalls at a wgmma until the tensor core has taken the one before, so it cannot expand weights
+// behind its own instructions. The two warpgroups take turns instead: one expands a round while the
+// other's runs. Rounds are long, so that the waits between them count for little.
 #pragma once
 
-#include "cuda/sm90/decoders.cuh"
+#include "cuda/sm90/config.cuh"
 #include "cuda/sm90/wgmma.cuh"
 
 namespace fourge::gpu::sm90 {
 
 template <class Config>
 class MainLoop {
-  using Element = typename Config::Element;
   using Sums = typename Config::Sums;
-  using Decode = Decoder<typename Config::Format, Element>;
-  static constexpr int kInstructions = 4 * Config::kSlices;  // in a step
-  static constexpr int kPerChunk = Decode::kInstructionsPerChunk;
-  static constexpr int kPerTokenStage = 4 * Config::kSlicesPerStage;
-  static constexpr int kBatch = Config::kBatch;
-  static constexpr int kRunning = Config::kRunning;
+  using Decoder = typename Config::Decoder;
+  static constexpr int kStagesPerRound = kSlicesPerRound / Config::kSlicesPerStage;
 
  public:
-  using Window = ScaleWindow<typename Config::Format, Element>;
+  FOURGE_DEVICE MainLoop(const Product& product, typename Config::Shared& shared)
+      : shared_(shared), weights_(shared.weight_barriers), tokens_(shared.token_barriers), decoder_(product) {}
 
-  FOURGE_DEVICE MainLoop(const fourge_tensor& w, typename Config::Shared& shared)
-      : w_(w), shared_(shared), weights_(shared.weight_barriers), tokens_(shared.token_barriers), decoder_(w) {}
-
-  // The sums can be rescaled only while no wgmma runs, so a scale outside its window ends the inner loop.
-  FOURGE_DEVICE void multiply(int first_step, int end_step, Window (&windows)[2], Sums& sums) {
-    int step = first_step;
-    open_stage(step, true);
-    do {
-      if constexpr (Window::Policy::kMoves) move_windows(windows, scales_, sums, step > first_step);
-      chunk_ = decoder_.read(stage_, scales_, windows, 0);
-      pin(sums);
-      running_ = false;
-      bool stop;
-      do {
-        ++step;
-        stop = multiply_step(step, step < end_step, windows, sums);
-      } while (!stop);
-      wait_for_batches<0>(sums);
-      tokens_.release_previous();
-    } while (Window::Policy::kMoves && step < end_step);
+  FOURGE_DEVICE void multiply(int first_step, int end_step, Sums& sums) {
+    weights_.wait_until_full();
+    decoder_.begin_tile(shared_.table, shared_.band_rows[weights_.stage()]);
+    decoder_.open(stage(), first_step);
+    for (int step = first_step; step < end_step; ++step) {
+      decoder_.adjust(sums, step > first_step);
+#pragma unroll
+      for (int round = 1; round <= Decoder::kRounds; ++round) {
+        Fragments fragments;
+        decoder_.expand(stage(), round - 1, fragments);
+        if (round == Decoder::kRounds) weights_.release(), weights_.advance();
+        start_round(fragments, sums);
+        if (round == Decoder::kRounds && step + 1 < end_step) {
+          weights_.wait_until_full();
+          decoder_.open(stage(), step + 1);
+        }
+        wait_for_batches<0>(sums);
+        tokens_.release(), tokens_.advance();
+      }
+    }
   }
+
+  [[nodiscard]] FOURGE_DEVICE const Decoder& decoder() const { return decoder_; }
 
  private:
-  // Past the last step this reads the old stage again, which is harmless and spares a branch.
-  FOURGE_DEVICE void open_stage(int step, bool exists) {
-    weights_.wait_until_full(exists);
-    stage_ = shared_address(&shared_.weights[weights_.stage()]);
-    weights_.advance(exists);
-    decoder_.scales(w_, stage_, step, scales_);
-  }
+  [[nodiscard]] FOURGE_DEVICE uint32_t stage() const { return shared_address(&shared_.weights[weights_.stage()]); }
 
-  // Returns whether the loop must stop before `next_step`.
-  FOURGE_DEVICE bool multiply_step(int next_step, bool next_exists, const Window (&windows)[2], Sums& sums) {
-    bool stop = !next_exists;
-    typename Decode::Chunk current;
-    Fragment fragments[kBatch];
-    uint32_t tokens;
-#pragma unroll
-    for (int i = 0; i < kInstructions; ++i) {
-      if (i % kPerChunk == 0) {
-        current = chunk_;
-        if (i + kPerChunk < kInstructions) {
-          chunk_ = decoder_.read(stage_, scales_, windows, i / kPerChunk + 1);
-        } else {
-          weights_.release_previous();
-          open_stage(next_step, next_exists);
-        }
-      }
-      if (i == kInstructions - kPerChunk / 2) {
-        chunk_ = decoder_.read(stage_, scales_, windows, 0);
-        if (Window::Policy::kMoves) stop |= any_in_warpgroup(misses_any(windows, scales_));
-      }
-      if (i % kPerTokenStage == 0) tokens = describe_tokens(shared_.tokens[tokens_.stage()]);
-      Decode::expand(current, i % kPerChunk, fragments[i % kBatch]);
-      if ((i + 1) % kBatch != 0) continue;
-
-      const int first = (i + 1 - kBatch) % kPerTokenStage;
-      if (first == 0) tokens_.wait_until_full();
-      start_batch<Element>(fragments, tokens, first, sums);
-      wait_for_batches<kRunning>(sums);
-      if (first == (kRunning - 1) * kBatch) tokens_.release_previous(running_ || i >= kPerTokenStage);
-      if ((i + 1) % kPerTokenStage == 0) tokens_.advance();
+  // Leaves the last stage of tokens held.
+  FOURGE_DEVICE void start_round(Fragments& fragments, Sums& sums) {
+    constexpr int kBatch = 4 * Config::kSlicesPerStage;
+    pin(fragments);
+    pin(sums);
+    tokens_.wait_until_full();
+    start_batch<typename Config::Element, kBatch>(fragments, shared_.tokens[tokens_.stage()], sums);
+    if constexpr (kStagesPerRound == 2) {
+      const auto first = tokens_;
+      tokens_.advance();
+      tokens_.wait_until_full();
+      start_batch<typename Config::Element, kBatch>(fragments + kBatch, shared_.tokens[tokens_.stage()], sums);
+      wait_for_batches<1>(sums);
+      first.release();
     }
-    running_ = true;
-    return stop;
   }
 
-  const fourge_tensor& w_;
   typename Config::Shared& shared_;
   typename Config::WeightCursor weights_;
   typename Config::TokenCursor tokens_;
-  Decode decoder_;
-  uint32_t stage_;
-  typename Decode::Scales scales_;
-  typename Decode::Chunk chunk_;
-  bool running_;  // the step before this one may still be in the tensor core
+  Decoder decoder_;
 };
 
 }  // namespace fourge::gpu::sm90

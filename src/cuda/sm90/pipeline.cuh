@@ -3,8 +3,7 @@
 
 #include <cuda/ptx>
 
-#include "cuda/configs.hpp"
-#include "cuda/primitives.cuh"
+#include "cuda/sm90/tile.cuh"
 
 namespace fourge::gpu::sm90 {
 
@@ -21,21 +20,17 @@ FOURGE_DEVICE void spin_until(const Done& done) {
   }
 }
 
-inline constexpr int kWarpgroup = 128;
-
 // Barrier 0 is the block's.
-FOURGE_DEVICE int warpgroup_barrier() { return 1 + threadIdx.x / kWarpgroup; }
+FOURGE_DEVICE void synchronize_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(kConsumerThreads) : "memory"); }
 
 FOURGE_DEVICE void synchronize_warpgroup() {
-  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup_barrier()), "n"(kWarpgroup) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"r"(2 + threadIdx.x / kWarpgroup), "n"(kWarpgroup) : "memory");
 }
 
-FOURGE_DEVICE bool any_in_warpgroup(bool condition) {
-  int any;
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.s32 %0, 1, 0, p; }"
-               : "=r"(any)
-               : "r"(int{condition}), "r"(warpgroup_barrier()), "n"(kWarpgroup));
-  return __any_sync(kAllLanes, any);  // tells ptxas that the lanes agree
+// Orders only the barriers' initialisation, which has a fence of its own.
+FOURGE_DEVICE void synchronize_cluster() {
+  ptx::barrier_cluster_arrive(ptx::sem_relaxed);
+  ptx::barrier_cluster_wait();
 }
 
 // `Cluster` blocks fill and release each stage together.
@@ -60,10 +55,8 @@ class Cursor {
 
   [[nodiscard]] FOURGE_DEVICE int stage() const { return stage_; }
 
-  FOURGE_DEVICE void advance(bool really = true) {
-    previous_ = really ? stage_ : previous_;
-    stage_ += really ? 1 : 0;
-    if (stage_ == Stages) stage_ = 0, phase_ ^= 1;
+  FOURGE_DEVICE void advance() {
+    if (++stage_ == Stages) stage_ = 0, phase_ ^= 1;
   }
 
   FOURGE_DEVICE void wait_until_empty() const { wait(&barriers_.empty[stage_], phase_ ^ 1); }
@@ -74,21 +67,20 @@ class Cursor {
     if (lane_index() == 0) ptx::mbarrier_arrive(&barriers_.full[stage_]);
   }
 
-  // For a producer. Returns the barrier that the copies of `bytes` must signal.
-  FOURGE_DEVICE uint64_t* acquire(int bytes) {
-    wait_until_empty();
+  // For a producer, once the stage is empty. Returns the barrier that the copies of `bytes` must signal.
+  FOURGE_DEVICE uint64_t* expect(int bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared,
                                    &barriers_.full[stage_], bytes);
     return &barriers_.full[stage_];
   }
 
-  FOURGE_DEVICE void wait_until_full(bool really = true) const { wait(&barriers_.full[stage_], phase_, !really); }
+  FOURGE_DEVICE void wait_until_full() const { wait(&barriers_.full[stage_], phase_); }
 
   // By a whole consumer warp.
-  FOURGE_DEVICE void release_previous(bool really = true) const {
-    uint64_t* barrier = &barriers_.empty[previous_];
+  FOURGE_DEVICE void release() const {
+    uint64_t* barrier = &barriers_.empty[stage_];
     __syncwarp();
-    if (lane_index() >= Cluster || !really) return;
+    if (lane_index() >= Cluster) return;
     if constexpr (Cluster == 1) {
       ptx::mbarrier_arrive(barrier);
     } else {
@@ -102,13 +94,12 @@ class Cursor {
   }
 
  private:
-  static FOURGE_DEVICE void wait(uint64_t* barrier, uint32_t phase, bool skip = false) {
-    spin_until([&] { return skip || ptx::mbarrier_try_wait_parity(barrier, phase); });
+  static FOURGE_DEVICE void wait(uint64_t* barrier, uint32_t phase) {
+    spin_until([&] { return ptx::mbarrier_try_wait_parity(barrier, phase); });
   }
 
   Barriers<Stages, Cluster>& barriers_;
   int stage_ = 0;
-  int previous_ = 0;
   uint32_t phase_ = 0;
 };
 

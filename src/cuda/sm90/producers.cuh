@@ -6,34 +6,85 @@
 
 namespace fourge::gpu::sm90 {
 
-// The scale tiles of 128 rows in one step, which are adjacent in memory.
-struct StepScales {
-  const uint8_t* address;
-  int bytes;
+FOURGE_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-  FOURGE_DEVICE StepScales(const fourge_tensor& w, int batch, int row, int step) {
-    const int first = block_at(w, step * kStep) / ScaleTile::kBlocks;
-    const int tiles =
-        min(block_at(w, kStep) / ScaleTile::kBlocks, static_cast<int>(scale_tiles_per_row(w)) - first);
-    // A cluster's second block may lie wholly past the last row; it takes any scales.
-    address = row_scales(w, batch, row < w.rows ? row : 0) + int64_t{first} * ScaleTile::kBytes;
-    bytes = tiles * ScaleTile::kBytes;
-  }
-};
-
+// The copies that fill a tile's stages of weights: one box of rows, or one for each half of a gate.
 template <class Config>
-FOURGE_DEVICE void prefetch_weights(const Parameters& parameters) {
-  int budget = parameters.prefetch_steps;
-  WorkQueue queue = own_work<Config>(parameters);
-  for (Work work; budget > 0 && queue.next(work);) {
-    const Origin at = origin_of<Config>(work.tile);
-    for (int step = work.first_step; step < work.end_step && budget > 0; ++step, --budget) {
-      asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&parameters.w),
-                   "r"(step * kLineBytes), "r"(at.row), "r"(at.batch));
-      const StepScales scales(parameters.product.w, at.batch, at.row, step);
-      prefetch_to_l2(scales.address, scales.bytes);
+class WeightCopies {
+  using Stage = typename Config::Decoder::Stage;
+  static constexpr int kLines = std::extent_v<decltype(Stage::lines)>;
+
+ public:
+  FOURGE_DEVICE WeightCopies(const Parameters& parameters, Tile tile) : parameters_(parameters), batch_(tile.batch) {
+    const Product& product = parameters.product;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rows_[half] = weight_row(product, origin_of<Config>(tile).row, half * kHalfRows);
+      // A cluster's second block may lie wholly past the last row; it takes any scales.
+      const int band = rows_[half] < product.w.rows ? rows_[half] / ScaleTile::kRows * ScaleTile::kRows : 0;
+      if (!Config::kDense) scales_[half] = row_scales(product.w, batch_, band);
     }
   }
+
+  FOURGE_DEVICE void prefetch(int step) const {
+    for_each_box([&](int box) {
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) {
+        asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&parameters_.w), "r"((step * kLines + line) * kLineBytes),
+                     "r"(rows_[box]), "r"(batch_));
+      }
+      if (!Config::kDense) prefetch_to_l2(step_scales(box, step), scale_bytes(step));
+    });
+  }
+
+  FOURGE_DEVICE void load(int step, typename Config::Shared& shared, typename Config::WeightCursor& cursor) const {
+    Stage& stage = shared.weights[cursor.stage()];
+    const int bytes = Config::kDense ? 0 : scale_bytes(step);
+    cursor.wait_until_empty();
+    shared.band_rows[cursor.stage()] = {{static_cast<uint8_t>(rows_[0] % ScaleTile::kRows), static_cast<uint8_t>(rows_[1] % ScaleTile::kRows)}};
+    uint64_t* barrier = cursor.expect(sizeof(stage.lines) + (has_halves(parameters_.product) ? 2 : 1) * bytes);
+    for_each_box([&](int box) {
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) {
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, stage.lines[line] + box * kHalfRows * kLineBytes, &parameters_.w,
+                                  {(step * kLines + line) * kLineBytes, rows_[box], batch_}, barrier);
+      }
+      if constexpr (!Config::kDense) ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, stage.scales[box], step_scales(box, step), bytes, barrier);
+    });
+  }
+
+ private:
+  template <class Body>
+  FOURGE_DEVICE void for_each_box(const Body& body) const {
+    body(0);
+    if (has_halves(parameters_.product)) body(1);
+  }
+
+  // A band's scale tiles for one step are adjacent in memory.
+  [[nodiscard]] FOURGE_DEVICE int tiles_per_step() const { return block_at(parameters_.product.w, kPackedStep) / ScaleTile::kBlocks; }
+
+  [[nodiscard]] FOURGE_DEVICE const uint8_t* step_scales(int box, int step) const {
+    return scales_[box] + int64_t{step * tiles_per_step()} * ScaleTile::kBytes;
+  }
+
+  [[nodiscard]] FOURGE_DEVICE int scale_bytes(int step) const {
+    return min(tiles_per_step(), static_cast<int>(scale_tiles_per_row(parameters_.product.w)) - step * tiles_per_step()) * ScaleTile::kBytes;
+  }
+
+  const Parameters& parameters_;
+  int batch_;
+  int rows_[2];
+  const uint8_t* scales_[2];
+};
+
+// The start of the block's first tile.
+template <class Config>
+FOURGE_DEVICE void prefetch_weights(const Parameters& parameters) {
+  Work work;
+  if (parameters.prefetch_steps == 0 || !own_work<Config>(parameters).next(work)) return;
+  const WeightCopies<Config> copies(parameters, work.tile);
+#pragma unroll 1
+  for (int step = work.first_step; step < min(work.end_step, work.first_step + parameters.prefetch_steps); ++step) copies.prefetch(step);
 }
 
 // Producers find their first work before they wait for the kernel ahead, when the time is free.
@@ -41,20 +92,11 @@ template <class Config>
 FOURGE_DEVICE void load_weights(const Parameters& parameters, typename Config::Shared& shared) {
   typename Config::WeightCursor cursor(shared.weight_barriers);
   WorkQueue queue = own_work<Config>(parameters);
-  Work work;
-  bool more = queue.next(work);
-  wait_for_earlier_kernels();
-  for (; more; more = queue.next(work)) {
-    const Origin at = origin_of<Config>(work.tile);
-    for (int step = work.first_step; step < work.end_step; ++step, cursor.advance()) {
-      WeightStage& stage = shared.weights[cursor.stage()];
-      const StepScales scales(parameters.product.w, at.batch, at.row, step);
-      uint64_t* barrier = cursor.acquire(sizeof(stage.codes) + scales.bytes);
-      ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, stage.codes, &parameters.w,
-                                {step * kLineBytes, at.row, at.batch}, barrier);
-      ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, stage.scales, scales.address, scales.bytes,
-                         barrier);
-    }
+  for (Work work; queue.next(work);) {
+    const WeightCopies<Config> copies(parameters, work.tile);
+    wait_for_earlier_kernels();
+#pragma unroll 1
+    for (int step = work.first_step; step < work.end_step; ++step, cursor.advance()) copies.load(step, shared, cursor);
   }
 }
 
@@ -69,10 +111,9 @@ class NoteTaker {
           global_scale(product.x, at.batch, min(at.token + own(i), static_cast<int>(product.x.rows) - 1));
     }
 #pragma unroll
-    for (int i = 0; i < kRows / kWarp; ++i) rows_[i] = RowAffine(product, at.batch, at.row + own(i));
+    for (int i = 0; i < kRows / kWarp; ++i) rows_[i] = RowAffine(product, at.batch, weight_row(product, at.row, own(i)));
   }
 
-  // Of the blocks that share a tile, the one that finishes it adds the bias.
   FOURGE_DEVICE void write(const Product& product, const Work& work, Origin at, TileNotes<Tokens>& notes) {
 #pragma unroll
     for (int i = 0; i < kTokensPerLane; ++i) {
@@ -81,7 +122,7 @@ class NoteTaker {
 #pragma unroll
     for (int i = 0; i < kRows / kWarp; ++i) {
       notes.row_scales[own(i)] = rows_[i].scale();
-      notes.biases[own(i)] = work.finishes ? rows_[i].bias(product.bias.type) : 0;
+      notes.biases[own(i)] = rows_[i].bias(product.bias.type);
     }
     if (lane_index() == 0) notes.origin = at, notes.parts = work.finishes ? work.parts : kPublishes;
   }
@@ -102,7 +143,8 @@ FOURGE_DEVICE void load_slices(const Parameters& parameters, typename Config::Sh
   const int first = blockIdx.x % Config::kCluster * (Config::kTokens / Config::kCluster);
 #pragma unroll 1
   for (int slice = first_step * Config::kSlices; slice < end_step * Config::kSlices; cursor.advance()) {
-    uint64_t* barrier = cursor.acquire(sizeof(shared.tokens[0]));
+    cursor.wait_until_empty();
+    uint64_t* barrier = cursor.expect(sizeof(shared.tokens[0]));
 #pragma unroll
     for (int i = 0; i < Config::kSlicesPerStage; ++i, ++slice) {
       uint8_t* target = shared.tokens[cursor.stage()][i] + first * kLineBytes;
@@ -121,12 +163,10 @@ FOURGE_DEVICE void load_tokens_and_notes(const Parameters& parameters, typename 
   typename Config::TokenCursor tokens(shared.token_barriers);
   typename Config::NoteCursor notes(shared.note_barriers);
   WorkQueue queue = own_work<Config>(parameters);
-  Work work;
-  bool more = queue.next(work);
-  wait_for_earlier_kernels();
-  for (; more; more = queue.next(work), notes.advance()) {
-    // The consumers wait for the first step, so it goes before the notes.
+  for (Work work; queue.next(work); notes.advance()) {
     const Origin at = origin_of<Config>(work.tile);
+    wait_for_earlier_kernels();
+    // The consumers wait for the first step, so it goes before the notes.
     if (lane_index() == 0)
       load_slices<Config>(parameters, shared, tokens, at, work.first_step, work.first_step + 1);
     __syncwarp();
@@ -135,7 +175,7 @@ FOURGE_DEVICE void load_tokens_and_notes(const Parameters& parameters, typename 
       load_slices<Config>(parameters, shared, tokens, at, work.first_step + 1, work.end_step);
     __syncwarp();
     notes.wait_until_empty();
-    taker.write(parameters.product, work, at, shared.notes[notes.stage()]);
+    taker.write(parameters.product, work, at, shared.notes);
     notes.mark_full();
   }
 }

@@ -4,7 +4,8 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <utility>
 
-#include "cuda/sm90/decoders.cuh"
+#include "cuda/elements.cuh"
+#include "cuda/sm90/tile.cuh"
 
 namespace fourge::gpu::sm90 {
 
@@ -35,20 +36,17 @@ FOURGE_DEVICE void wait_for_batches(float (&sums)[Count]) {
   if (Running == 0) pin(sums);
 }
 
-// wgmma counts addresses in 16 bytes. The shuffle lets this one live in a uniform register.
-FOURGE_DEVICE uint32_t describe_tokens(const void* stage) { return __shfl_sync(kAllLanes, (shared_address(stage) & 0x3FFFF) / 16, 0); }
-
-// Starts sums += weights x tokens, from instruction `first` of a stage of tokens on.
+// Starts sums += weights x tokens, for a stage of tokens.
 template <class Element, int Batch, int Count>
-FOURGE_DEVICE void start_batch(Fragment (&weights)[Batch], uint32_t tokens, int first, float (&sums)[Count]) {
-  // 128-byte swizzle, with groups of eight tokens 1024 bytes apart.
+FOURGE_DEVICE void start_batch(const uint32_t (*weights)[4], const void* stage, float (&sums)[Count]) {
+  // 128-byte swizzle, with groups of eight tokens 1024 bytes apart; addresses count 16 bytes.
   constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
-  pin(weights);
+  const uint32_t tokens = (shared_address(stage) & 0x3FFFF) / 16;
   cute::warpgroup_arrive();
 #pragma unroll
   for (int i = 0; i < Batch; ++i) {
-    const uint32_t address = tokens + ((first + i) / 4 * 2 * Count * kLineBytes + (first + i) % 4 * 32) / 16;
-    const Fragment& w = weights[i];
+    const uint32_t address = tokens + (i / 4 * 2 * Count * kLineBytes + i % 4 * 32) / 16;
+    const auto& w = weights[i];
     [&]<int... Index>(std::integer_sequence<int, Index...>) {
       Instruction<Element, 2 * Count>::fma(w[0], w[1], w[2], w[3], kLayout | address, sums[Index]...);
     }(std::make_integer_sequence<int, Count>{});

@@ -1,0 +1,121 @@
+// From a tile's sums to its results.
+#pragma once
+
+#include "cuda/epilogue.cuh"
+#include "cuda/sm90/exchange.cuh"
+#include "cuda/sm90/output.cuh"
+
+namespace fourge::gpu::sm90 {
+
+template <class Config>
+class Epilogue {
+  using Sums = typename Config::Sums;
+  using Notes = TileNotes<Config::kTokens>;
+  static constexpr int kPart = Config::kOutputTokens / 2;  // of a lane's sums, stored at a time
+
+ public:
+  FOURGE_DEVICE Epilogue(const Parameters& parameters, typename Config::Shared& shared)
+      : parameters_(parameters), notes_(shared.notes), cursor_(shared.note_barriers), output_(parameters, shared) {}
+
+  FOURGE_DEVICE void finish_tile(const typename Config::Decoder& decoder, Sums& sums) {
+    const Product& product = parameters_.product;
+    cursor_.wait_until_full();
+    const int rows[2] = {own_row(product, 0), own_row(product, 1)};
+    const int parts = notes_.parts;
+    float factors[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) factors[r] = decoder.restore(r, notes_.row_scales[rows[r]]) * product.alpha;
+    if (parts != 0) {
+      // Each block's windows are its own, so parts are added at their true scale.
+      scale_tokens<0, Config::kTokens / 2>(sums, sums, true);
+#pragma unroll
+      for (int i = 0; i < Config::kTokens / 2; ++i) sums[i] *= factors[row_of_sum(i)];
+      factors[0] = factors[1] = 1;
+      if (parts == kPublishes) publish(parameters_.exchange, sums);
+      if (parts != kPublishes) collect<Config::kCluster>(parameters_.exchange, parts, sums);
+    }
+    if (parts != kPublishes) store(sums, rows, factors, parts == 0);
+    cursor_.release(), cursor_.advance();
+  }
+
+  FOURGE_DEVICE void end() { output_.end(); }
+
+ private:
+  template <int First, int Count>
+  FOURGE_DEVICE void scale_tokens(const Sums& sums, float* to, bool really) const {
+#pragma unroll
+    for (int i = 0; i < Count; i += 4) {
+      const float2 scales = really ? reinterpret_cast<const float2*>(notes_.token_scales)[First + i + lane_in_quad()] : float2{1, 1};
+      const float* from = sums + First + i;
+      to[i] = from[0] * scales.x, to[i + 1] = from[1] * scales.y, to[i + 2] = from[2] * scales.x, to[i + 3] = from[3] * scales.y;
+    }
+  }
+
+  // Registers cannot be indexed, so this is the only part of store()'s loop that is written out.
+  template <int First = 0>
+  FOURGE_DEVICE void take_part(const Sums& sums, int first, bool scales_tokens, float (&values)[kPart]) const {
+    if constexpr (First + kPart < Config::kTokens / 2) {
+      if (first != First) return take_part<First + kPart>(sums, first, scales_tokens, values);
+    }
+    scale_tokens<First, kPart>(sums, values, scales_tokens);
+    pin(values);
+  }
+
+  // A loop rather than straight code, which would not stay in the instruction cache.
+  FOURGE_DEVICE void store(const Sums& sums, const int (&rows)[2], const float (&factors)[2], bool scales_tokens) {
+    const Product& product = parameters_.product;
+    const bool gated = product.gate.enabled != 0;
+    const Origin origin = notes_.origin;
+    const float biases[2] = {notes_.biases[rows[0]], notes_.biases[rows[1]]};
+    Place at{origin.batch, origin.token, (origin.row + static_cast<int>(threadIdx.x / kWarpgroup) * kHalfRows) >> (gated ? 1 : 0)};
+    if (at.column >= product.out.tensor.columns) return;
+    const int end = min(origin.token + Config::kTokens, static_cast<int>(product.x.rows));
+#pragma unroll 1
+    for (; at.row < end; at.row += Config::kOutputTokens) {
+      float values[kPart];
+      take_part(sums, (at.row - origin.token) / 2, scales_tokens, values);
+#pragma unroll
+      for (int i = 0; i < kPart; ++i) values[i] = fmaf(values[i], factors[row_of_sum(i)], biases[row_of_sum(i)]);
+      if (gated) {
+        if (product.preactivation.type != FOURGE_NONE) store_preactivation(at, origin.row, rows, values);
+        float results[kPart / 2];
+        gate(values, results);
+        output_.store(at, results);
+      } else {
+        activate<QuickSigmoid>(product.activation, values);
+        output_.store(at, values);
+      }
+      output_.flush(at, gated);
+    }
+  }
+
+  FOURGE_DEVICE void gate(const float (&values)[kPart], float (&results)[kPart / 2]) const {
+    const Product& product = parameters_.product;
+    const auto apply = [&](auto function) {
+#pragma unroll
+      for (int i = 0; i < kPart / 2; ++i) results[i] = apply_gate(product.gate, function, values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]);
+    };
+    with_activation<QuickSigmoid>(product.activation, apply, product.gate.alpha);
+  }
+
+  FOURGE_DEVICE void store_preactivation(Place at, int first_row, const int (&rows)[2], float (&values)[kPart]) const {
+    const Product& product = parameters_.product;
+    if (at.column + static_cast<int>(threadIdx.x % kWarpgroup / 4) >= product.out.tensor.columns) return;
+#pragma unroll 1
+    for (int i = 0; i < kPart; ++i) {
+      float value = values[0];
+#pragma unroll
+      for (int j = 1; j < kPart; ++j) value = i == j ? values[j] : value;
+      const int token = at.row + i / 4 * 8 + 2 * lane_in_quad() + i % 2;
+      const int column = weight_row(product, first_row, row_of_sum(i) == 0 ? rows[0] : rows[1]);
+      if (token < product.x.rows) store_element(product.preactivation, at.batch, token, column, value);
+    }
+  }
+
+  const Parameters& parameters_;
+  const Notes& notes_;
+  typename Config::NoteCursor cursor_;
+  Output<Config> output_;
+};
+
+}  // namespace fourge::gpu::sm90

@@ -5,15 +5,8 @@
 
 namespace fourge::gpu {
 
-struct Product {
-  // bf16, fp16 or the w4a8 operand, with rows that are contiguous and aligned to 16 bytes. Its
-  // global scale, if it has one, multiplies each token.
-  fourge_tensor x;
-  fourge_tensor w;
-  fourge_tensor bias;
-  fourge_tensor out;
-  float alpha;
-  fourge_activation activation;
+// `x` is the prepared operand. Its global scale, if it has one, multiplies each token.
+struct Product : fourge_linear_args {
   bool split_tokens;  // each token is two adjacent rows of x, whose results are added
 };
 
@@ -31,7 +24,7 @@ FOURGE_INLINE int block_at(const fourge_tensor& t, int column) {
   return t.block == 16 ? column / 16 : column / 32;
 }
 
-// Whether 16-byte accesses can reach every row of a plain tensor.
+// Whether 16-byte accesses can reach every row of a plain or 8-bit tensor.
 FOURGE_INLINE bool has_aligned_rows(const fourge_tensor& t) {
   const int64_t steps = (t.rows > 1 ? t.row_stride : 0) | (t.batches > 1 ? t.batch_stride : 0);
   return t.column_stride == 1 &&

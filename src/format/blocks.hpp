@@ -53,6 +53,7 @@ class Fp8Encoder {
       : reciprocal_(global > 0 && is_finite(global) ? smaller(1 / global, kLargestFloat)
                                                     : float_of(kNanBits)) {}
 
+  [[nodiscard]] FOURGE_INLINE float reciprocal() const { return reciprocal_; }
   [[nodiscard]] FOURGE_INLINE uint32_t code(float value) const {
     return is_finite(value) ? Element::encode(value * reciprocal_) : Element::kNan;
   }
@@ -72,6 +73,8 @@ class BlockEncoder {
         reciprocal_(smaller(1 / (Format::Scale::decode(scale_) * global), kLargestFloat)) {}
 
   [[nodiscard]] FOURGE_INLINE uint8_t scale() const { return static_cast<uint8_t>(scale_); }
+  [[nodiscard]] FOURGE_INLINE bool usable() const { return usable_; }
+  [[nodiscard]] FOURGE_INLINE float reciprocal() const { return reciprocal_; }
   [[nodiscard]] FOURGE_INLINE uint32_t code(float value) const {
     return Format::Element::encode(value * reciprocal_) &
            -static_cast<uint32_t>(usable_);  // a mask vectorizes

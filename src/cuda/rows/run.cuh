@@ -1,12 +1,22 @@
 // A run is the 16 adjacent values of a row that one thread loads, transforms and stores.
 #pragma once
 
-#include "cuda/elements.cuh"
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "cuda/primitives.cuh"
 #include "cuda/product.hpp"
 
 namespace fourge::gpu {
 
 inline constexpr int kRun = 16;
+
+// Unlike fmaxf, it keeps a NaN.
+FOURGE_DEVICE float larger_magnitude(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(fabsf(a)), "f"(fabsf(b)));
+  return result;
+}
 
 struct Run {
   float values[kRun];
@@ -16,10 +26,14 @@ struct Run {
 
   // The largest magnitude_bits(), which a NaN or an infinity wins.
   [[nodiscard]] FOURGE_DEVICE uint32_t peak() const {
-    uint32_t bits = 0;
+    float even = values[0];
+    float odd = values[1];
 #pragma unroll
-    for (const float value : values) bits = max(bits, magnitude_bits(value));
-    return bits;
+    for (int i = 2; i < kRun; i += 2) {
+      even = larger_magnitude(even, values[i]);
+      odd = larger_magnitude(odd, values[i + 1]);
+    }
+    return bits_of(larger_magnitude(even, odd));
   }
 
   [[nodiscard]] FOURGE_DEVICE uint32_t finite_peak() const {
@@ -30,6 +44,28 @@ struct Run {
     for (const float value : values) bits = max(bits, is_finite(value) ? magnitude_bits(value) : 0);
     return bits;
   }
+
+  // These round once each and are never contracted, so every kernel gets the same bits from them.
+  FOURGE_DEVICE void operator+=(const Run& other) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = __fadd_rn(values[i], other[i]);
+  }
+
+  FOURGE_DEVICE void operator*=(const Run& other) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = __fmul_rn(values[i], other[i]);
+  }
+
+  FOURGE_DEVICE void operator*=(float factor) {
+#pragma unroll
+    for (float& value : values) value = __fmul_rn(value, factor);
+  }
+
+  FOURGE_DEVICE void zero_from(int count) {
+    if (count >= kRun) return;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = i < count ? values[i] : 0;
+  }
 };
 
 // Where a run starts.
@@ -37,72 +73,134 @@ struct Place {
   int batch, row, column;
 };
 
-template <class Pair>
-FOURGE_DEVICE void load_sixteen_bit(const uint4* source, Run& run) {
+// How many of a tensor's columns lie at or after a place; it may be negative.
+FOURGE_DEVICE int columns_from(const fourge_tensor& t, Place at) {
+  return static_cast<int>(t.columns) - at.column;
+}
+
+// A run as it lies in memory, in elements of the unsigned type `Bits`.
+template <class Bits>
+struct PackedRun {
+  static constexpr int kPerWord = 4 / sizeof(Bits);
+  static constexpr int kWords = kRun / kPerWord;
+
+  uint32_t words[kWords];
+
+  static FOURGE_DEVICE Bits* address(const fourge_tensor& t, Place at) {
+    return static_cast<Bits*>(t.data) +
+           element_index(t, static_cast<uint32_t>(at.batch), static_cast<uint32_t>(at.row), at.column);
+  }
+
+  static FOURGE_DEVICE PackedRun load_aligned(const Bits* source) {
+    PackedRun run;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const uint4 chunk = source[half];
-    const uint32_t words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
+    for (int i = 0; i < kWords; i += 4) {
+      const uint4 chunk = reinterpret_cast<const uint4*>(source)[i / 4];
+      run.words[i] = chunk.x, run.words[i + 1] = chunk.y, run.words[i + 2] = chunk.z,
+      run.words[i + 3] = chunk.w;
+    }
+    return run;
+  }
+
+  // Columns past the tensor's last read as zero.
+  static FOURGE_DEVICE PackedRun load(const fourge_tensor& t, Place at) {
+    const Bits* source = address(t, at);
+    const int count = columns_from(t, at);
+    if (t.column_stride == 1 && count >= kRun && is_aligned(source, 16)) return load_aligned(source);
+    PackedRun run{};
+    int64_t stride = t.column_stride;
+    asm volatile("" : "+l"(stride));  // or its multiples are hoisted out of loops, into many registers
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      run[8 * half + 2 * i] = __low2float(bit_cast<Pair>(words[i]));
-      run[8 * half + 2 * i + 1] = __high2float(bit_cast<Pair>(words[i]));
+    for (int i = 0; i < kRun; ++i, source += stride) {
+      if (i < count) run.words[i / kPerWord] |= uint32_t{*source} << shift_of(i);
+    }
+    return run;
+  }
+
+  // The first `count` elements. With an `interleave`, as many columns are skipped after each so many.
+  FOURGE_DEVICE void store(const fourge_tensor& t, Place at, int count, int interleave = 0) const {
+    Bits* target = address(t, at);
+    if (t.column_stride == 1 && count >= kRun && interleave % kRun == 0 && is_aligned(target, 16)) {
+#pragma unroll
+      for (int i = 0; i < kWords; i += 4)
+        reinterpret_cast<uint4*>(target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+      return;
+    }
+    int64_t stride = t.column_stride;
+    asm volatile("" : "+l"(stride));
+#pragma unroll
+    for (int i = 0; i < kRun; ++i, target += stride) {
+      if (i < count)
+        target[(i & -interleave) * stride] = static_cast<Bits>(words[i / kPerWord] >> shift_of(i));
     }
   }
-}
 
-template <class Element>
-FOURGE_DEVICE void store_sixteen_bit(uint4* target, const Run& run) {
-  const auto pair = [&](int i) { return Element::pack(run[2 * i], run[2 * i + 1]); };
-  target[0] = {pair(0), pair(1), pair(2), pair(3)};
-  target[1] = {pair(4), pair(5), pair(6), pair(7)};
-}
+ private:
+  static FOURGE_DEVICE int shift_of(int element) { return element % kPerWord * (32 / kPerWord); }
+};
 
-FOURGE_DEVICE char* address_of(const fourge_tensor& t, Place at) {
-  return static_cast<char*>(t.data) + element_index(t, at.batch, at.row, at.column) * element_bytes(t.type);
-}
+using SixteenBitRun = PackedRun<uint16_t>;
 
-// From a plain tensor. Columns past its last read as zero.
-FOURGE_DEVICE Run load_run(const fourge_tensor& t, Place at) {
-  Run run{};
-  if (at.column >= t.columns) return run;
-  const char* source = address_of(t, at);
-  if (t.column_stride != 1 || at.column + kRun > t.columns || !is_aligned(source, 16)) {
+FOURGE_DEVICE Run widen(fourge_type type, const SixteenBitRun& packed) {
+  Run run;
+  if (type == FOURGE_BF16) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
-      run[i] = at.column + i < t.columns ? load_element(t, at.batch, at.row, at.column + i) : 0;
-  } else if (t.type == FOURGE_BF16) {
-    load_sixteen_bit<__nv_bfloat162>(reinterpret_cast<const uint4*>(source), run);
-  } else if (t.type == FOURGE_FP16) {
-    load_sixteen_bit<__half2>(reinterpret_cast<const uint4*>(source), run);
+      run[i] = float_of(i % 2 == 0 ? packed.words[i / 2] << 16 : packed.words[i / 2] & 0xFFFF0000);
   } else {
 #pragma unroll
-    for (int i = 0; i < kRun; i += 4) {
-      const float4 chunk = reinterpret_cast<const float4*>(source)[i / 4];
-      run[i] = chunk.x, run[i + 1] = chunk.y, run[i + 2] = chunk.z, run[i + 3] = chunk.w;
+    for (int i = 0; i < kRun; i += 2) {
+      const float2 pair = __half22float2(bit_cast<__half2>(packed.words[i / 2]));
+      run[i] = pair.x, run[i + 1] = pair.y;
     }
   }
   return run;
 }
 
-// To a plain tensor. Columns past its last are dropped.
-FOURGE_DEVICE void store_run(const fourge_tensor& t, Place at, const Run& run) {
-  if (at.column >= t.columns) return;
-  char* target = address_of(t, at);
-  if (t.column_stride != 1 || at.column + kRun > t.columns || !is_aligned(target, 16)) {
+FOURGE_DEVICE SixteenBitRun narrow(fourge_type type, const Run& run) {
+  SixteenBitRun packed;
+  if (type == FOURGE_BF16) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      if (at.column + i < t.columns) store_element(t, at.batch, at.row, at.column + i, run[i]);
-    }
-  } else if (t.type == FOURGE_BF16) {
-    store_sixteen_bit<Bf16Element>(reinterpret_cast<uint4*>(target), run);
-  } else if (t.type == FOURGE_FP16) {
-    store_sixteen_bit<Fp16Element>(reinterpret_cast<uint4*>(target), run);
+    for (int i = 0; i < kRun; i += 2)
+      packed.words[i / 2] = bit_cast<uint32_t>(__floats2bfloat162_rn(run[i], run[i + 1]));
   } else {
 #pragma unroll
-    for (int i = 0; i < kRun; i += 4)
-      reinterpret_cast<float4*>(target)[i / 4] = {run[i], run[i + 1], run[i + 2], run[i + 3]};
+    for (int i = 0; i < kRun; i += 2)
+      packed.words[i / 2] = bit_cast<uint32_t>(__floats2half2_rn(run[i], run[i + 1]));
   }
+  return packed;
+}
+
+FOURGE_DEVICE void round_run(fourge_type plain, Run& run) {
+  if (plain == FOURGE_BF16) {
+    run = widen(FOURGE_BF16, narrow(FOURGE_BF16, run));
+  } else if (plain == FOURGE_FP16) {
+    run = widen(FOURGE_FP16, narrow(FOURGE_FP16, run));
+  }
+}
+
+// From a plain tensor. Columns past its last read as zero.
+FOURGE_DEVICE Run load_run(const fourge_tensor& t, Place at) {
+  if (t.type == FOURGE_FP32) return bit_cast<Run>(PackedRun<uint32_t>::load(t, at));
+  return widen(t.type, SixteenBitRun::load(t, at));
+}
+
+// To a plain tensor, as PackedRun::store() places it.
+FOURGE_DEVICE void store_run(const fourge_tensor& t, Place at, const Run& run, int count,
+                             int interleave = 0) {
+  if (t.type == FOURGE_FP32) return bit_cast<PackedRun<uint32_t>>(run).store(t, at, count, interleave);
+  narrow(t.type, run).store(t, at, count, interleave);
+}
+
+// Columns past the tensor's last are dropped.
+FOURGE_DEVICE void store_run(const fourge_tensor& t, Place at, const Run& run) {
+  store_run(t, at, run, columns_from(t, at));
+}
+
+// The place in a broadcast tensor that applies to a place in `target`.
+FOURGE_DEVICE Place broadcast_place(const fourge_tensor& broadcast, const fourge_tensor& target, Place at) {
+  const RowIndex index = broadcast_row(broadcast, target, at.batch, at.row);
+  return {static_cast<int>(index.batch), static_cast<int>(index.row), at.column};
 }
 
 }  // namespace fourge::gpu

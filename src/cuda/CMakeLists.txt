@@ -17,7 +17,7 @@ if(FOURGE_HOPPER)
   fourge_add_kernels(fourge_hopper 90a-real sm90/bf16.cu sm90/fp16.cu sm90/fp8.cu sm90/host.cpp)
 endif()
 
-target_sources(fourge PRIVATE backend.cpp cost.cpp plan.cpp runtime.cpp)
+target_sources(fourge PRIVATE backend.cpp cost.cpp plan.cpp routes.cpp runtime.cpp)
 target_compile_definitions(fourge PRIVATE FOURGE_HOPPER=$<BOOL:${FOURGE_HOPPER}>)
 # Static, so that the library loads on a machine with no toolkit or driver.
 target_link_libraries(fourge PRIVATE CUDA::cudart_static)

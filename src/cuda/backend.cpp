@@ -5,14 +5,19 @@
 #include "cuda/rows/rows.hpp"
 #include "cuda/sm80/product.hpp"
 #include "cuda/sm90/product.hpp"
+#include "cuda/universal/product.hpp"
 
 namespace fourge::gpu {
 namespace {
 
+fourge_tensor without_stray_scale(fourge_tensor t) {
+  if (is_plain(t.type)) t.global_scale = nullptr;
+  return t;
+}
+
 // What the product's kernel reads: x itself, or its prepared form in the workspace.
 fourge_tensor operand_for(const Plan& plan, const fourge_tensor& x, char* workspace) {
-  fourge_tensor operand = x;
-  if (is_plain(x.type)) operand.global_scale = nullptr;
+  fourge_tensor operand = without_stray_scale(x);
   if (plan.preparation == Preparation::kNone) return operand;
   operand.type = plan.operand;
   operand.data = workspace + plan.workspace.operand;
@@ -30,11 +35,14 @@ fourge_tensor operand_for(const Plan& plan, const fourge_tensor& x, char* worksp
 void launch_product(const Queue& queue, const Plan& plan, const Product& product,
                     [[maybe_unused]] char* workspace) {
   const bool bf16 = plan.operand == FOURGE_BF16;
-  if (kConfigs.at(plan.config).family != Family::kWgmma) {
+  const Family family = kConfigs.at(plan.config).family;
+  if (family == Family::kUniversal) {
+    universal::launch_product(queue, product);
+  } else if (family != Family::kWgmma) {
     (bf16 ? sm80::launch_product<FOURGE_BF16> : sm80::launch_product<FOURGE_FP16>)(queue, plan, product);
   } else if constexpr (FOURGE_HOPPER != 0) {
     const auto sixteen_bit = bf16 ? sm90::launch_product<FOURGE_BF16> : sm90::launch_product<FOURGE_FP16>;
-    (plan.operand == FOURGE_W4A8 ? sm90::launch_product<FOURGE_W4A8> : sixteen_bit)(queue, plan, product,
+    (element_bytes(plan.operand) == 1 ? sm90::launch_product<FOURGE_FP8> : sixteen_bit)(queue, plan, product,
                                                                                     workspace);
   }
 }
@@ -62,6 +70,8 @@ class GpuBackend final : public Backend {
     gpu::dequantize(Queue(context), x, out);
   }
 
+  void norm(const fourge_context& context, const fourge_norm_args& args) const override { gpu::norm(Queue(context), args); }
+
   // The kernels that a device may lack come last.
   [[nodiscard]] std::span<const char* const> linear_configs(int device) const override {
     static constexpr auto kNames = [] {
@@ -84,11 +94,17 @@ class GpuBackend final : public Backend {
     const Queue queue(context);
     const Plan plan = plan_product(queue.device(), args);
     auto* workspace = static_cast<char*>(context.workspace);
-    const Product product{
-        operand_for(plan, args.x, workspace),   args.w, args.bias, args.out, args.alpha, args.activation,
-        plan.preparation == Preparation::kSplit};
+    Product product{args, plan.preparation == Preparation::kSplit};
+    product.x = operand_for(plan, args.x, workspace);
+    product.w = without_stray_scale(args.w);
+    const fourge_tensor& out = args.out.tensor;
+    if (plan.quantizes_after) {
+      product.out.tensor = fourge_matrix(args.out.rounding, out.rows, out.columns, workspace + plan.workspace.result);
+      product.out.tensor.batches = out.batches;
+    }
     prepare_operand(queue, plan.preparation, args, product.x);
     launch_product(queue, plan, product, workspace);
+    if (plan.quantizes_after) gpu::quantize(queue, {product.out.tensor, out, args.out.global_scale_given});
   }
 };
 

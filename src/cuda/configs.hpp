@@ -36,11 +36,8 @@ namespace sm80 {
 inline constexpr int kStep = 128;  // columns that a warp multiplies at a time
 inline constexpr int kStages = 2;
 inline constexpr int kGeneralWarps = 4;
+inline constexpr int kMostWarps = 16;
 inline constexpr int kTableBytes = 1024;  // the static shared memory
-
-constexpr int most_warps(const KernelConfig& config) {
-  return config.family == Family::kGeneral ? kGeneralWarps : 16;
-}
 
 // The stages of tokens that each warp has, or that the general kernel's warps share. Sums reuse them.
 constexpr int team_bytes(const KernelConfig& config) { return kStages * config.tokens * kStep * 2; }

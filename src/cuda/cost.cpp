@@ -5,6 +5,7 @@ namespace fourge::gpu {
 float estimate_microseconds(const Device& device, const Plan& plan, const fourge_tensor& w) {
   const KernelConfig& config = kConfigs.at(plan.config);
   float time = plan.preparation == Preparation::kNone ? 0 : 2;
+  if (config.family == Family::kUniversal) return 1e30F;
   if (config.family != Family::kWgmma) {
     const float blocks = w.batches * ceil_div(plan.tokens, config.tokens) * ceil_div(w.rows, config.rows);
     return time +

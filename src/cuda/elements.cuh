@@ -90,10 +90,11 @@ struct Fp8Element {
   static FOURGE_DEVICE void expand_word(uint32_t word, Entry products, uint32_t& first, uint32_t& second) {
     constexpr uint32_t kSigns = 0x80808080;
     const uint32_t magnitudes = word & 0x77777777;
+    const uint32_t high = __dp2a_lo(magnitudes, 0x0100U, 0U);  // a shift by 16 that spares the busy ALU
     first = select_bits(kSigns, permute_bytes(word << 4, word, 0x5140),
                         permute_bytes(products.x, products.y, magnitudes));
     second = select_bits(kSigns, permute_bytes(word << 4, word, 0x7362),
-                         permute_bytes(products.x, products.y, magnitudes >> 16));
+                         permute_bytes(products.x, products.y, high));
   }
 };
 

@@ -2,7 +2,6 @@
 
 #include <charconv>
 #include <cstdio>
-#include <limits>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -14,57 +13,16 @@
 namespace fourge::gpu {
 namespace {
 
-constexpr int64_t kMostBlocks = std::numeric_limits<int>::max() / 2;
-
-// Why a kernel cannot take a call, or nullptr if it can.
-const char* obstacle(const Device& device, const KernelConfig& config, const fourge_linear_args& args) {
-  if (!is_available(device, config)) return "this device does not have it";
-  if (config.family != Family::kGeneral && (args.w.columns == 0 || !has_aligned_codes(args.w))) {
-    return "it needs K to be a positive multiple of 32, and codes and scales aligned to 16 bytes";
-  }
-  if (config.family == Family::kWgmma && args.x.type == FOURGE_FP32 &&
-      args.precision == FOURGE_PRECISION_W4A16) {
-    return "it does not take fp32 inputs in w4a16";
-  }
-  const int64_t tiles = args.w.batches * ceil_div(2 * args.x.rows, config.tokens) *
-                        ceil_div(round_up(args.w.rows, 128), config.rows);
-  return tiles > kMostBlocks || 2 * args.x.batches * args.x.rows > kMostBlocks ? "the result is too large"
-                                                                               : nullptr;
+int steps_of(const KernelConfig& config, const fourge_tensor& w) {
+  const int wgmma_step = is_fp4(w.type) ? sm90::kPackedStep : sm90::kDenseStepBytes / element_bytes(w.type);
+  return static_cast<int>(ceil_div(w.columns, config.family == Family::kWgmma ? wgmma_step : sm80::kStep));
 }
 
-// With `fp8`, the kernel multiplies in 8 bits; otherwise exactly, in 16.
-Preparation preparation_for(const fourge_linear_args& args, bool fp8) {
-  if (fp8) return args.x.type == FOURGE_W4A8 ? Preparation::kNone : Preparation::kW4a8;
-  if (!is_plain(args.x.type)) return Preparation::kExpand;
-  if (args.precision == FOURGE_PRECISION_W4A4) return Preparation::kW4a4;
-  if (args.x.type == FOURGE_FP32) return Preparation::kSplit;
-  return can_map(args.x) ? Preparation::kNone : Preparation::kCopy;
-}
-
-bool allows_fp8(const KernelConfig& config, const fourge_linear_args& args) {
-  const bool rounds =
-      args.x.type == FOURGE_W4A8 || (is_plain(args.x.type) && args.precision == FOURGE_PRECISION_W4A8);
-  return config.family == Family::kWgmma && rounds;
-}
-
-Plan begin_plan(int config, const fourge_linear_args& args, bool fp8) {
-  Plan plan{};
-  plan.config = config;
-  plan.preparation = preparation_for(args, fp8);
-  const bool as_given = plan.preparation == Preparation::kNone || plan.preparation == Preparation::kCopy;
-  plan.operand = fp8 ? FOURGE_W4A8 : as_given ? args.x.type : FOURGE_BF16;
-  plan.tokens = static_cast<int>(plan.preparation == Preparation::kSplit ? 2 * args.x.rows : args.x.rows);
-  return plan;
-}
-
-int most_splits(const Device& device, const Plan& plan, const fourge_tensor& w) {
-  const KernelConfig& config = kConfigs.at(plan.config);
-  if (config.family == Family::kGeneral) return 1;
-  if (config.family == Family::kWgmma)
-    return static_cast<int>(smaller<int64_t>(device.sms / config.cluster, ceil_div(w.columns, sm90::kStep)));
+int most_splits(const Device& device, const KernelConfig& config, const fourge_tensor& w) {
+  if (config.family == Family::kWgmma) return smaller(device.sms / config.cluster, steps_of(config, w));
+  if (config.family != Family::kFew) return 1;
   const int fitting = (device.shared_bytes - sm80::kTableBytes) / sm80::team_bytes(config);
-  return static_cast<int>(
-      smaller<int64_t>(smaller(sm80::most_warps(config), fitting), ceil_div(w.columns, sm80::kStep)));
+  return smaller(smaller(sm80::kMostWarps, fitting), steps_of(config, w));
 }
 
 Schedule schedule_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
@@ -73,7 +31,7 @@ Schedule schedule_for(const Device& device, const Plan& plan, const fourge_tenso
   Schedule s{};
   s.row_tiles = static_cast<int>(ceil_div(w.rows, config.rows * config.cluster));
   s.token_tiles = ceil_div(plan.tokens, config.tokens);
-  s.steps = static_cast<int>(ceil_div(w.columns, sm90::kStep));
+  s.steps = steps_of(config, w);
   s.band = ceil_div(s.row_tiles, ceil_div(w.rows, kBandRows));
   const int tiles = static_cast<int>(w.batches) * s.row_tiles * s.token_tiles;
   const int clusters = device.sms / config.cluster;
@@ -93,29 +51,28 @@ void set_splits(const Device& device, const fourge_tensor& w, int splits, Plan& 
 // The kernel before this one is still streaming its own weights through L2, so take only a part.
 int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
   const KernelConfig& config = kConfigs.at(plan.config);
-  const int64_t weights = int64_t{device.l2_bytes} / 3 * 16 / 9;
+  const int64_t bytes = device.l2_bytes / 3;
   if (config.family == Family::kWgmma) {
-    return static_cast<int>(weights /
-                            (int64_t{plan.schedule.workers} * config.cluster * config.rows * sm90::kStep));
+    const int line = is_fp4(w.type) ? sm90::kPackedStep * 9 / 16 : sm90::kDenseStepBytes;
+    return static_cast<int>(bytes / (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
   }
-  if (config.family == Family::kGeneral) return 0;
-  const int64_t running_rows =
-      smaller<int64_t>(w.batches * w.rows, int64_t{device.sms} * config.rows * (32 / plan.splits));
-  return static_cast<int>(smaller(weights / running_rows, w.columns) / sm80::kStep);
+  const int64_t running_rows = smaller<int64_t>(w.batches * w.rows, int64_t{device.sms} * config.rows * ceil_div(24, plan.splits));
+  return static_cast<int>(smaller<int64_t>(bytes / (running_rows * sm80::kStep * 9 / 16), steps_of(config, w)));
 }
 
-WorkspaceLayout layout_for(const Plan& plan, const fourge_tensor& w) {
+WorkspaceLayout layout_for(const Plan& plan, const fourge_linear_args& args) {
   const KernelConfig& config = kConfigs.at(plan.config);
+  const fourge_tensor& w = args.w;
+  const fourge_tensor& out = args.out.tensor;
   const int64_t rows = plan.preparation == Preparation::kNone ? 0 : w.batches * plan.tokens;
   const int64_t sharing_blocks = int64_t{plan.schedule.sharers} * config.cluster;
   WorkspaceLayout layout{};
-  const auto reserve = [&](int64_t bytes) {
-    return std::exchange(layout.bytes, layout.bytes + round_up(bytes, 256));
-  };
-  layout.operand = reserve(rows * (plan.operand == FOURGE_W4A8 ? W4a8::row_bytes(w.columns) : 2 * w.columns));
+  const auto reserve = [&](int64_t bytes) { return std::exchange(layout.bytes, layout.bytes + round_up(bytes, 256)); };
+  layout.operand = reserve(rows * (plan.operand == FOURGE_W4A8 ? W4a8::row_bytes(w.columns) : w.columns * element_bytes(plan.operand)));
   layout.token_scales = reserve(rows * 4);
   layout.partial_sums = reserve(sharing_blocks * config.rows * config.tokens * 4);
   layout.flags = reserve(sharing_blocks * sm90::kConsumerWarps * 8);
+  layout.result = reserve(plan.quantizes_after ? out.batches * out.rows * out.columns * element_bytes(args.out.rounding) : 0);
   return layout;
 }
 
@@ -124,10 +81,9 @@ class Search {
   Search(const Device& device, const fourge_linear_args& args) : device_(device), args_(args) {}
 
   // `splits` is 0 for the best number.
-  void consider(int config, bool fp8, int splits) {
-    Plan plan = begin_plan(config, args_, fp8);
-    if (plan.preparation == Preparation::kSplit && kConfigs.at(config).family == Family::kWgmma) return;
-    const int most = most_splits(device_, plan, args_.w);
+  void consider(int config, bool rounds, int splits) {
+    Plan plan{route_to(config, args_, rounds), 0, {}, 0, false, {}};
+    const int most = most_splits(device_, kConfigs.at(config), args_.w);
     if (splits > 0) return offer(plan, smaller(splits, most));
     for (const int choice : {1, 2, 3, 4, 6, 8, 12, 16}) {
       offer(plan, smaller(choice, most));
@@ -141,7 +97,8 @@ class Search {
            ", which is too large a result for one call");
     Plan plan = *best_;
     plan.prefetch_steps = prefetch_steps_for(device_, plan, args_.w);
-    plan.workspace = layout_for(plan, args_.w);
+    plan.quantizes_after = kConfigs.at(plan.config).family == Family::kFew && !is_plain(args_.out.tensor.type);
+    plan.workspace = layout_for(plan, args_);
     return plan;
   }
 
@@ -175,16 +132,12 @@ Plan forced_plan(const Device& device, const fourge_linear_args& args) {
     if (name != config.name) continue;
     if (const char* why = obstacle(device, config, args))
       fail(FOURGE_UNSUPPORTED, "config is '", text, "', but ", why);
-    search.consider(index, allows_fp8(config, args), splits);
+    search.consider(index, may_round(config, args), splits);
   }
   return search.best();
 }
 
 }  // namespace
-
-bool is_available(const Device& device, const KernelConfig& config) {
-  return config.family != Family::kWgmma || device.hopper_kernels;
-}
 
 Plan plan_product(const Device& device, const fourge_linear_args& args) {
   if (args.config != nullptr) return forced_plan(device, args);
@@ -192,8 +145,8 @@ Plan plan_product(const Device& device, const fourge_linear_args& args) {
   for (int index = 0; index < static_cast<int>(kConfigs.size()); ++index) {
     const KernelConfig& config = kConfigs.at(index);
     if (obstacle(device, config, args) != nullptr) continue;
-    search.consider(index, false, 0);
-    if (allows_fp8(config, args)) search.consider(index, true, 0);
+    if (!must_round(config, args)) search.consider(index, false, 0);
+    if (may_round(config, args)) search.consider(index, true, 0);
   }
   return search.best();
 }

@@ -13,8 +13,10 @@ inline constexpr int kWarp = 32;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 FOURGE_DEVICE int lane_index() { return threadIdx.x % kWarp; }
-// Through a shuffle, so that the compiler knows that the lanes agree.
-FOURGE_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
+
+// Tells the compiler that a warp's lanes agree on a value, so that it can use uniform registers.
+FOURGE_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+FOURGE_DEVICE int warp_index() { return uniform(threadIdx.x / kWarp); }
 
 // In a tensor core's fragments, a quad of lanes shares weight rows `quad` and `quad + 8`.
 FOURGE_DEVICE int quad_index() { return lane_index() / 4; }

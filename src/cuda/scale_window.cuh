@@ -105,7 +105,7 @@ class ScaleWindow {
   // Returns what the row's sums must be multiplied by.
   FOURGE_DEVICE float admit(int largest) {
     const int before = Policy::exponent(top());
-    if (largest > top()) place(Policy::top_for(largest));
+    place(largest > top() ? Policy::top_for(largest) : top());
     const int shift = before - Policy::exponent(top());
     return shift < -126 ? 0 : power_of_two(shift);
   }

@@ -4,10 +4,8 @@
 // the chip with no exchange between blocks. In the general form the warps take different rows.
 #pragma once
 
-#include <cute/arch/mma_sm80.hpp>
-
 #include "cuda/dispatch.cuh"
-#include "cuda/epilogue.cuh"
+#include "cuda/sm80/epilogue.cuh"
 #include "cuda/sm80/loaders.cuh"
 #include "cuda/sm80/product.hpp"
 
@@ -17,33 +15,6 @@ struct Parameters {
   Product product;
   int row_tiles, token_tiles;
   int prefetch_steps;
-};
-
-template <int Index, class WeightFormat, class OperandElement>
-struct Config {
-  using Format = WeightFormat;
-  using Element = OperandElement;
-  using Mma = std::conditional_t<std::is_same_v<Element, Bf16Element>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
-
-  static constexpr bool kSplitsK = kConfigs[Index].family == Family::kFew;
-  static constexpr int kTokens = kConfigs[Index].tokens;
-  static constexpr int kRows = kConfigs[Index].rows;
-  static constexpr int kRowWarps = kSplitsK ? 1 : kGeneralWarps;
-  static constexpr int kRowGroups = kRows / kRowWarps / 16;  // of a warp
-  static constexpr int kTokenGroups = ceil_div(kTokens, 8);
-  static constexpr int kTeamBytes = team_bytes(kConfigs[Index]);
-  static constexpr int kRegisters = !kSplitsK ? 232 : kRows == 16 ? 80 : 128;
-
-  // A team's sums, by token and row of the tile. They replace its stages of tokens.
-  static FOURGE_DEVICE int sum_slot(int token, int row) {
-    return token * kRows + (row ^ (token / 2 * 8 % smaller(kRows, 32)));
-  }
-  static_assert(kTokens * kRows * sizeof(float) <= kTeamBytes);
-};
-
-struct Origin {
-  int batch, group, token;
 };
 
 template <class Config>
@@ -58,7 +29,7 @@ class WarpProduct {
   FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps, const Table& table,
                             float* team_memory)
       : product_(product),
-        weights_(product.w, tile.batch, tile.group + own_group(), steps),
+        weights_(product, tile.batch, tile.group + own_group(), steps),
         tokens_(product.x, tile.batch, tile.token, steps, team_memory),
         team_memory_(team_memory),
         count_(
@@ -157,7 +128,7 @@ class WarpProduct {
   }
 
   const Product& product_;
-  WeightLoader<typename Config::Format, kGroups, !Config::kSplitsK> weights_;
+  WeightLoader<Config> weights_;
   TokenLoader<Config::kTokens, Config::kRowWarps * kWarp> tokens_;
   float* team_memory_;
   uint32_t count_;  // of steps
@@ -166,42 +137,21 @@ class WarpProduct {
   float sums_[kGroups][4 * Config::kTokenGroups] = {};
 };
 
-// The start of a block's rows, and its share of their band's scales.
-template <int Rows>
-FOURGE_DEVICE void prefetch_weights(const fourge_tensor& w, int batch, int first_group, int steps) {
-  const int columns = min(steps * kStep, static_cast<int>(w.columns));
-  for (int i = threadIdx.x; i < Rows; i += blockDim.x) {
-    const int row = row_in_group(first_group + i / 16, i % 8, i / 8 % 2);
-    if (row < w.rows) prefetch_to_l2(row_codes(w, batch, row), columns / 2);
-  }
-  if (threadIdx.x == blockDim.x - 1) {
-    const int group_bytes = ceil_div(block_at(w, columns), ScaleTile::kBlocks) * (ScaleTile::kBytes / 8);
-    prefetch_to_l2(row_scales(w, batch, first_group / 8 * 128) + int64_t{first_group % 8} * group_bytes,
-                   Rows / 16 * group_bytes);
-  }
-}
-
-// A thread finishes one row of the tile for some of its tokens, adding the teams' sums in order.
+// The start of a block's rows, and each group's two sixteenths of the scales of their bands.
 template <class Config>
-FOURGE_DEVICE void store_row(const Product& product, Origin tile, int row, int teams, RowAffine& affine,
-                             const float* sums) {
-  const int rows_per_token = product.split_tokens ? 2 : 1;
-  const int end = min(Config::kTokens, static_cast<int>(product.x.rows) - tile.token);
-#pragma unroll 1
-  for (int token = threadIdx.x / Config::kRows * rows_per_token; token < end;
-       token += blockDim.x / Config::kRows * rows_per_token) {
-    float value[1] = {};
-#pragma unroll 1
-    for (int part = 0; part < rows_per_token; ++part) {
-      const float* sum = sums + Config::sum_slot(token + part, threadIdx.x % Config::kRows);
-#pragma unroll 4
-      for (int team = 0; team < teams; ++team) value[0] += sum[team * (Config::kTeamBytes / 4)];
-    }
-    value[0] *= global_scale(product.x, tile.batch, tile.token + token);
-    value[0] = fmaf(value[0], affine.scale() * product.alpha, affine.bias(product.bias.type));
-    activate<AccurateSigmoid>(product.activation, value);
-    store_element(product.out, tile.batch, (tile.token + token) >> (rows_per_token - 1), row, value[0]);
-  }
+FOURGE_DEVICE void prefetch_weights(const Product& product, Origin tile, int steps) {
+  if (steps == 0 || threadIdx.x >= Config::kRows) return;
+  const fourge_tensor& w = product.w;
+  const int columns = min(steps * kStep, static_cast<int>(w.columns));
+  const int group = tile.group + threadIdx.x / 16;
+  const int quad = threadIdx.x % 8;
+  const int half = threadIdx.x / 8 % 2;
+  const int row = Config::weight_row(product, group, quad, half);
+  prefetch_to_l2(row_codes(w, tile.batch, row), columns / 2);
+  if (quad != 3 * half) return;
+  const int share = product.gate.enabled != 0 ? group % 16 : group % 8 * 2 + half;
+  const int bytes = ceil_div(block_at(w, columns), ScaleTile::kBlocks) * (ScaleTile::kBytes / 16);
+  prefetch_to_l2(row_scales(w, tile.batch, row & -ScaleTile::kRows) + int64_t{share} * bytes, bytes);
 }
 
 template <class Config>
@@ -217,29 +167,26 @@ __global__ void __maxnreg__(Config::kRegisters)
   const Steps steps{Config::kSplitsK ? warp_index() : 0,
                     Config::kSplitsK ? static_cast<int>(blockDim.x / kWarp) : 1};
 
-  if (parameters.prefetch_steps > 0)
-    prefetch_weights<Config::kRows>(product.w, tile.batch, tile.group, parameters.prefetch_steps);
-  table.fill();
+  if (Config::kSplitsK) prefetch_weights<Config>(product, tile, parameters.prefetch_steps);
+  table.fill(blockDim.x);
   WarpProduct<Config> warp(product, tile, steps, table, memory + steps.first * (Config::kTeamBytes / 4));
   __syncthreads();
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
   warp.start();
-  const int row =
-      row_in_group(tile.group + threadIdx.x % Config::kRows / 16, threadIdx.x % 8, threadIdx.x / 8 % 2);
-  RowAffine affine(product, tile.batch, row);
+  Epilogue<Config> epilogue(product, tile);
   warp.run();
   warp.leave_sums();
   __syncthreads();
-  if (row < product.w.rows) store_row<Config>(product, tile, row, steps.stride, affine, memory);
+  epilogue.finish_tile(steps.stride, memory);
 }
 
 template <fourge_type Operand>
 void launch_product(const Queue& queue, const Plan& plan, const Product& product) {
   with_config_and_format<false>(plan.config, product.w.type, [&]<int Index, class Format>() {
     using Kernel = Config<Index, Format, ElementOf<Operand>>;
-    const int row_tiles = round_up(product.w.rows, ScaleTile::kRows) / Kernel::kRows;
+    const int row_tiles = Kernel::row_tiles(product);
     const int token_tiles = ceil_div(product.x.rows, Kernel::kTokens);
     const Launch shape{dim3(row_tiles * token_tiles * product.w.batches),
                        plan.splits * Kernel::kRowWarps * kWarp, plan.splits * Kernel::kTeamBytes};

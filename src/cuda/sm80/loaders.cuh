@@ -5,9 +5,7 @@
 // fetch then takes the next of the warp's steps.
 #pragma once
 
-#include "cuda/configs.hpp"
-#include "cuda/primitives.cuh"
-#include "cuda/product.hpp"
+#include "cuda/sm80/tile.cuh"
 
 namespace fourge::gpu::sm80 {
 
@@ -15,15 +13,10 @@ struct Steps {
   int first, stride;
 };
 
-// A group's 16 rows are those whose scales are adjacent in a tile: four runs of four, 32 rows apart.
-FOURGE_DEVICE int row_in_group(uint32_t group, uint32_t quad, uint32_t half) {
-  return group / 8 * 128 + group % 8 * 4 + quad / 2 + (quad % 2 * 2 + half) * 32;
-}
-
-// A lane's 32 weights in each of its two rows of a group, and a word of each row's scale tile.
+// A lane's 32 weights in each of its two rows of a group, and two bytes of each row's scales.
 struct WeightChunk {
   uint4 codes[2];
-  uint2 scales;
+  uint32_t scales[2];
 };
 
 // Also keeps ptxas from putting off the address's arithmetic until after the wait.
@@ -39,61 +32,67 @@ static __device__ __noinline__ uint4 load_bytewise(const uint8_t* source, int co
   return {words[0], words[1], words[2], words[3]};
 }
 
-template <class Format, int Groups, bool MayBeUnaligned>
+template <class Config>
 class WeightLoader {
+  static constexpr int kGroups = Config::kRowGroups;
+
  public:
-  FOURGE_DEVICE WeightLoader(const fourge_tensor& w, int batch, int first_group, Steps steps) {
-    const bool wide_blocks = std::is_same_v<Format, Mxfp4> && w.block == 32;
-    const int column = steps.first * kStep + 32 * lane_in_quad();
-    const int block = wide_blocks ? column / 32 : column / 16;
-#pragma unroll
-    for (int i = 0; i < 2 * Groups; ++i) {
-      const int row =
-          min(row_in_group(first_group + i / 2, quad_index(), i % 2), static_cast<int>(w.rows) - 1);
-      codes_[i / 2][i % 2] = row_codes(w, batch, row) + column / 2;
-    }
-    scales_ =
-        row_scales(w, batch, row_in_group(first_group, quad_index(), 0)) + scale_offset(block - block % 4);
-    selector_ = 0x4400 + block % 4 * 0x11 + (wide_blocks ? 0 : 0x10);
-    columns_left_ = static_cast<int>(w.columns) - column;
+  FOURGE_DEVICE WeightLoader(const Product& product, int batch, int first_group, Steps steps) {
+    const fourge_tensor& w = product.w;
+    const bool wide_blocks = kMayBeWide && w.block == 32;
+    const uint32_t column = steps.first * kStep + 32 * lane_in_quad();
+    const uint32_t block = wide_blocks ? column / 32 : column / 16;
+    const uint32_t band_bytes = static_cast<uint32_t>(scale_tiles_per_row(w)) * ScaleTile::kBytes;
+    codes_ = row_codes(w, batch, 0) + column / 2;
+    scales_ = row_scales(w, batch, 0) + scale_offset(block & ~1U);
+    selector_ = wide_blocks ? 0x4400 + block % 2 * 0x11 : 0x4410;
+    columns_left_ = static_cast<int>(w.columns - column);
     stride_ = steps.stride * kStep;
     scale_stride_ = steps.stride * (wide_blocks ? 1 : 2) * ScaleTile::kBytes;
-    aligned_ = !MayBeUnaligned || has_aligned_codes(w);
+    aligned_ = Config::kSplitsK || has_aligned_codes(w);
 #pragma unroll
-    for (int i = 0; i < 2 * Groups; ++i) touch(codes_[i / 2][i % 2], columns_left_ > 0);
-    touch(scales_, columns_left_ > 0);
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const uint32_t row = Config::weight_row(product, first_group + i / 2, quad_index(), i % 2);
+      rows_[i] = {row * (static_cast<uint32_t>(w.columns) / 16), row / ScaleTile::kRows * band_bytes + ScaleTile::row_offset(row % ScaleTile::kRows)};
+      touch(codes_of(i), columns_left_ > 0);
+      touch(scales_ + rows_[i].scales, columns_left_ > 0);
+    }
   }
 
   // Past the rows' end the chunks keep what they held, and meet tokens of zero.
-  FOURGE_DEVICE void fetch(WeightChunk (&chunks)[Groups]) {
+  FOURGE_DEVICE void fetch(WeightChunk (&chunks)[kGroups]) {
 #pragma unroll
-    for (int group = 0; group < Groups; ++group) {
-      const uint8_t* scales = scales_ + group * ScaleTile::row_offset(4);
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      WeightChunk& chunk = chunks[i / 2];
       if (aligned_) {
-        load(codes_[group][0], chunks[group].codes[0]);
-        load(codes_[group][1], chunks[group].codes[1]);
-        load(scales, chunks[group].scales);
+        load(codes_of(i), chunk.codes[i % 2]);
+        load(scales_ + rows_[i].scales, chunk.scales[i % 2]);
       } else if (columns_left_ > 0) {
         // A row may end halfway through a chunk, and the scale after its last is padding.
-        const int blocks = selector_ % 4 + columns_left_ / 16;
-        for (int r = 0; r < 2; ++r)
-          chunks[group].codes[r] = load_bytewise(codes_[group][r], columns_left_ / 2);
-        chunks[group].scales = {load_bytewise(scales, min(blocks, 4)).x,
-                                load_bytewise(scales + 4, min(blocks, 4)).x};
+        chunk.codes[i % 2] = load_bytewise(codes_of(i), columns_left_ / 2);
+        chunk.scales[i % 2] = load_bytewise(scales_ + rows_[i].scales, min(columns_left_ / 16, 2)).x;
       }
-      codes_[group][0] += stride_ / 2;
-      codes_[group][1] += stride_ / 2;
     }
+    codes_ += stride_ / 2;
     scales_ += scale_stride_;
     columns_left_ -= stride_;
   }
 
   // The scales of the two halves of a row's chunk.
   [[nodiscard]] FOURGE_DEVICE uint32_t scales_of(const WeightChunk& chunk, int row) const {
-    return permute_bytes(row == 0 ? chunk.scales.x : chunk.scales.y, 0, selector_);
+    return kMayBeWide ? permute_bytes(chunk.scales[row], 0, selector_) : chunk.scales[row];
   }
 
  private:
+  static constexpr bool kMayBeWide = std::is_same_v<typename Config::Format, Mxfp4>;
+
+  // Offsets within the matrix, to save registers: codes in units of 8 bytes, scales in bytes.
+  struct Row {
+    uint32_t codes, scales;
+  };
+
+  [[nodiscard]] FOURGE_DEVICE const uint8_t* codes_of(int row) const { return codes_ + uint64_t{rows_[row].codes} * 8; }
+
   // Not through the read-only path: the kernel before this one may have been writing the weights.
   FOURGE_DEVICE void load(const uint8_t* source, uint4& to) const {
     asm volatile(
@@ -103,13 +102,12 @@ class WeightLoader {
         : "l"(source), "r"(columns_left_));
   }
 
-  FOURGE_DEVICE void load(const uint8_t* source, uint2& to) const {
-    asm volatile("{ .reg .pred p; setp.gt.s32 p, %3, 0; @p ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2]; }"
-                 : "+r"(to.x), "+r"(to.y)
-                 : "l"(source), "r"(columns_left_));
+  FOURGE_DEVICE void load(const uint8_t* source, uint32_t& to) const {
+    asm volatile("{ .reg .pred p; setp.gt.s32 p, %2, 0; @p ld.global.u16 %0, [%1]; }" : "+r"(to) : "l"(source), "r"(columns_left_));
   }
 
-  const uint8_t* codes_[Groups][2];
+  Row rows_[2 * kGroups];
+  const uint8_t* codes_;
   const uint8_t* scales_;
   uint32_t selector_;
   int columns_left_;

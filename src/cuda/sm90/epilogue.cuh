@@ -21,7 +21,7 @@ class Epilogue {
     const Product& product = parameters_.product;
     cursor_.wait_until_full();
     const int rows[2] = {own_row(product, 0), own_row(product, 1)};
-    const int parts = notes_.parts;
+    const int parts = uniform(notes_.parts);
     float factors[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) factors[r] = decoder.restore(r, notes_.row_scales[rows[r]]) * product.alpha;
@@ -65,9 +65,9 @@ class Epilogue {
   FOURGE_DEVICE void store(const Sums& sums, const int (&rows)[2], const float (&factors)[2], bool scales_tokens) {
     const Product& product = parameters_.product;
     const bool gated = product.gate.enabled != 0;
-    const Origin origin = notes_.origin;
+    const Origin origin{uniform(notes_.origin.batch), uniform(notes_.origin.row), uniform(notes_.origin.token)};
     const float biases[2] = {notes_.biases[rows[0]], notes_.biases[rows[1]]};
-    Place at{origin.batch, origin.token, (origin.row + static_cast<int>(threadIdx.x / kWarpgroup) * kHalfRows) >> (gated ? 1 : 0)};
+    Place at{origin.batch, origin.token, (origin.row + warp_index() / 4 * kHalfRows) >> (gated ? 1 : 0)};
     if (at.column >= product.out.tensor.columns) return;
     const int end = min(origin.token + Config::kTokens, static_cast<int>(product.x.rows));
 #pragma unroll 1

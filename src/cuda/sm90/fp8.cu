@@ -2,6 +2,6 @@
 
 namespace fourge::gpu::sm90 {
 
-template void launch_product<FOURGE_W4A8>(const Queue&, const Plan&, const Product&, char*);
+template void launch_product<FOURGE_FP8>(const Queue&, const Plan&, const Product&, char*);
 
 }

@@ -11,6 +11,7 @@ namespace fourge::gpu::sm90 {
 template <class Config>
 FOURGE_DEVICE void consume(const Parameters& parameters, typename Config::Shared& shared) {
   if (threadIdx.x == kConsumerThreads - 1) prefetch_weights<Config>(parameters);
+  __syncwarp();
   shared.table.fill(kConsumerThreads);
   MainLoop<Config> loop(parameters.product, shared);
   Epilogue<Config> epilogue(parameters, shared);

@@ -80,15 +80,14 @@ class Cursor {
   FOURGE_DEVICE void release() const {
     uint64_t* barrier = &barriers_.empty[stage_];
     __syncwarp();
-    if (lane_index() >= Cluster) return;
+    // Predicated rather than branched around. CCCL's remote arrival also
+    // releases at cluster scope, a costly fence that a reader does not need.
     if constexpr (Cluster == 1) {
-      ptx::mbarrier_arrive(barrier);
+      asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(barrier)), "r"(lane_index()) : "memory");
     } else {
-      // CCCL's remote arrival releases at cluster scope, a costly fence that a reader does not need.
       asm volatile(
-          "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-          "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(barrier)),
-          "r"(lane_index())
+          "{ .reg .pred p; .reg .b32 remote; setp.lt.u32 p, %1, %2; mapa.shared::cluster.u32 remote, %0, %1;"
+          "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(barrier)), "r"(lane_index()), "n"(Cluster)
           : "memory");
     }
   }

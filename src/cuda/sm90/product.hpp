@@ -6,7 +6,7 @@
 
 namespace fourge::gpu::sm90 {
 
-// For bf16, fp16 and the w4a8 operand, each in a translation unit of its own.
+// For bf16, fp16 and FP8 (the w4a8 operand too), each in a translation unit of its own.
 template <fourge_type Operand>
 void launch_product(const Queue& queue, const Plan& plan, const Product& product, char* workspace);
 

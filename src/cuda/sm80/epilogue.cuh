@@ -1,0 +1,88 @@
+// From the sums that the mma.sync kernel's warps leave in shared memory to its results.
+#pragma once
+
+#include "cuda/epilogue.cuh"
+#include "cuda/finish.cuh"
+#include "cuda/sm80/tile.cuh"
+
+namespace fourge::gpu::sm80 {
+
+// A thread takes one row of the tile, for some of its tokens.
+template <class Config>
+class Epilogue {
+ public:
+  FOURGE_DEVICE Epilogue(const Product& product, Origin tile)
+      : product_(product), tile_(tile), affine_(product, tile.batch, Config::weight_row(product, group(), quad(), half())) {}
+
+  FOURGE_DEVICE void finish_tile(int teams, float* sums) {
+    const int parts = product_.split_tokens ? 2 : 1;
+    const int end = min(Config::kTokens, static_cast<int>(product_.x.rows) - tile_.token);
+    const int column = Config::column(product_, group(), quad(), half());
+    const bool inside = column < product_.out.tensor.columns;
+#pragma unroll 1
+    for (int token = threadIdx.x / Config::kRows * parts; token < end; token += blockDim.x / Config::kRows * parts) {
+      const Place at{tile_.batch, (tile_.token + token) >> (parts - 1), column};
+      const float z = preactivation(token, parts, teams, sums);
+      if (product_.preactivation.type != FOURGE_NONE && inside) {
+        store_element(product_.preactivation, at.batch, at.row, Config::weight_row(product_, group(), quad(), half()), z);
+      }
+      const float result = activated(z);
+      if constexpr (!Config::kSplitsK) {
+        sums[Config::sum_slot(token, threadIdx.x % Config::kRows)] = result;
+      } else if (inside && (product_.gate.enabled == 0 || half() == 0)) {
+        finish_value(product_, at, result);
+      }
+    }
+    if constexpr (!Config::kSplitsK) store_runs(parts, end, sums);
+  }
+
+ private:
+  [[nodiscard]] FOURGE_DEVICE int group() const { return tile_.group + threadIdx.x % Config::kRows / 16; }
+  static FOURGE_DEVICE int quad() { return threadIdx.x % 8; }
+  static FOURGE_DEVICE int half() { return threadIdx.x / 8 % 2; }
+
+  // The teams' sums are added in a fixed order.
+  FOURGE_DEVICE float preactivation(int token, int parts, int teams, const float* sums) {
+    float total = 0;
+#pragma unroll 1
+    for (int part = 0; part < parts; ++part) {
+      const float* sum = sums + Config::sum_slot(token + part, threadIdx.x % Config::kRows);
+#pragma unroll 4
+      for (int team = 0; team < teams; ++team) total += sum[team * (Config::kTeamBytes / 4)];
+    }
+    total *= global_scale(product_.x, tile_.batch, tile_.token + token);
+    return fmaf(total, affine_.scale() * product_.alpha, affine_.bias(product_.bias.type));
+  }
+
+  // With a gate, the result is in the gate's thread.
+  [[nodiscard]] FOURGE_DEVICE float activated(float z) const {
+    const bool gated = product_.gate.enabled != 0;
+    const float up = gated ? __shfl_xor_sync(0xFFFFU << (lane_index() & 16), z, 8) : 0;
+    const auto apply = [&](auto function) { z = gated ? apply_gate(product_.gate, function, z, up) : function(z); };
+    with_activation(product_.activation, apply, product_.gate.alpha);
+    return z;
+  }
+
+  FOURGE_DEVICE void store_runs(int parts, int end, const float* results) const {
+    const int gated = product_.gate.enabled != 0 ? 1 : 0;
+    const int runs = Config::kRows / kRun >> gated;
+    Finisher finisher(product_);
+    __syncthreads();
+#pragma unroll 1
+    for (int index = threadIdx.x; index < Config::kTokens / parts * runs; index += blockDim.x) {
+      const int token = index / runs * parts;
+      const int first = index % runs * kRun;
+      Run run;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) run[i] = results[Config::sum_slot(token, ((first + i / 8 * 8) << gated) + i % 8)];
+      finisher.store({tile_.batch, (tile_.token + token) / parts, (tile_.group * 16 >> gated) + first}, run, token < end);
+    }
+    finisher.end();
+  }
+
+  const Product& product_;
+  Origin tile_;
+  RowAffine affine_;
+};
+
+}  // namespace fourge::gpu::sm80

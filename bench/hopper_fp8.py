@@ -19,15 +19,16 @@ def round_tokens(x: Tensor) -> Tensor:
 
 
 def round_weight(weight: fourge.QTensor) -> Tensor:
-    """Each code times its block scale is moved into E4M3's range by a power of two, and rounded.
+    """Each code times its block scale is moved into E4M3's range, and rounded.
 
-    The kernel picks the power from the largest block scale that it has met so far in the row. This takes
-    the whole row's largest, which is never more accurate.
+    The factor is 4/3 of a power of two, which makes 1.5, 3 and 6 times a scale exact. The kernel picks the
+    power from the largest block scale that it has met so far in the row. This takes the whole row's largest,
+    which is never more accurate.
     """
     largest = weight.linear_scales().view(torch.float8_e4m3fn).float().amax(-1, keepdim=True)
-    shift = torch.where(largest >= 8, 2.0**-3, torch.where(largest >= 0.5, 2.0**3, 2.0**7))
+    power = torch.where(largest > 7, 2.0**-3, torch.where(largest > 7 / 16, 2.0**3, 2.0**7))
     unscaled = fourge.QTensor.from_parts(weight.codes, weight.scales, scale_layout="tiled").dequantize()
-    return _e4m3(unscaled * shift) / shift * weight.global_scale[..., None]
+    return _e4m3(unscaled * (4 * power) / 3) * 0.75 / power * weight.global_scale[..., None]
 
 
 class EmulatedLinear(nn.Module):

@@ -7,11 +7,13 @@ target_link_libraries(fourge PRIVATE OpenMP::OpenMP_CXX)
 # build type: an inline function left out of line could be linked into a set that cannot run it.
 function(fourge_add_kernel_set name)
   set(target fourge_cpu_${name})
-  add_library(${target} OBJECT kernels/linear.cpp kernels/pieces.cpp kernels/quantize.cpp kernels/set.cpp)
+  add_library(${target} OBJECT kernels/element_decoder.cpp kernels/encoders.cpp kernels/epilogue.cpp
+                               kernels/linear.cpp kernels/norm.cpp kernels/pieces.cpp kernels/quantize.cpp
+                               kernels/set.cpp)
   target_link_libraries(${target} PRIVATE fourge_settings)
   target_compile_definitions(${target} PRIVATE FOURGE_ISA=${name} FOURGE_ISA_NAME="${name}"
                                                FOURGE_ISA_HEADER="cpu/simd/${name}.hpp")
-  target_compile_options(${target} PRIVATE -O3 -fno-trapping-math ${ARGN})
+  target_compile_options(${target} PRIVATE -O3 -fno-trapping-math -fno-math-errno ${ARGN})
   target_sources(fourge PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 

@@ -54,8 +54,7 @@ class CpuBackend final : public Backend {
   }
 
   void quantize(const fourge_context& context, const fourge_quantize_args& args) const override {
-    if (is_eight_bit(args.out.type)) fail(FOURGE_UNSUPPORTED, "not on the CPU yet");
-    if (is_fp4(args.out.type)) clear_scale_padding(args.out);
+    prepare_scales({args.out, args.x.type, args.global_scale_given});
     default_->quantize(context, args);
   }
 
@@ -64,17 +63,15 @@ class CpuBackend final : public Backend {
     default_->dequantize(context, x, out);
   }
 
-  void norm(const fourge_context& /*context*/, const fourge_norm_args& /*args*/) const override {
-    fail(FOURGE_UNSUPPORTED, "the CPU has no norm");
+  void norm(const fourge_context& context, const fourge_norm_args& args) const override {
+    prepare_scales(args.out);
+    default_->norm(context, args);
   }
 
   [[nodiscard]] std::span<const char* const> linear_configs(int /*device*/) const override { return names_; }
 
   [[nodiscard]] fourge_plan plan_linear(const fourge_context& /*context*/,
                                         const fourge_linear_args& args) const override {
-    if (!is_fp4(args.w.type) || is_eight_bit(args.x.type) || !is_plain(args.out.tensor.type) ||
-        args.gate.enabled != 0)
-      fail(FOURGE_UNSUPPORTED, "not on the CPU yet");
     const KernelSet& set = set_for(args.config);
     fourge_plan plan{set.linear_workspace_bytes(args), {}};
     std::string_view(set.name).copy(plan.kernel, sizeof(plan.kernel) - 1);
@@ -82,6 +79,7 @@ class CpuBackend final : public Backend {
   }
 
   void linear(const fourge_context& context, const fourge_linear_args& args) const override {
+    prepare_scales(args.out);
     set_for(args.config).linear(context, args);
   }
 

@@ -9,6 +9,7 @@ struct KernelSet {
   const char* name;
   void (*quantize)(const fourge_context&, const fourge_quantize_args&);
   void (*dequantize)(const fourge_context&, const fourge_tensor& x, const fourge_tensor& out);
+  void (*norm)(const fourge_context&, const fourge_norm_args&);
   size_t (*linear_workspace_bytes)(const fourge_linear_args&);
   void (*linear)(const fourge_context&, const fourge_linear_args&);
 };

@@ -1,5 +1,6 @@
 #include "cpu/scales.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/threads.hpp"
@@ -32,6 +33,15 @@ void clear_scale_padding(const fourge_tensor& tensor) {
       std::memset(row_scales(tensor, batch, row) + kept * ScaleTile::kBytes, 0,
                   (tiles - kept) * ScaleTile::kBytes);
     }
+  }
+}
+
+void prepare_scales(const fourge_output& out) {
+  const fourge_tensor& t = out.tensor;
+  if (!has_block_scales(t.type)) return;
+  clear_scale_padding(t);
+  if (out.global_scale_given == 0 && t.type != FOURGE_NVFP4 && t.global_scale != nullptr) {
+    std::fill_n(t.global_scale, global_scale_count(t), 1.0F);
   }
 }
 

@@ -6,7 +6,7 @@
 //   expand(), then multiply() any number of times; or multiply_once(), which does both
 #pragma once
 
-#include "cpu/kernels/decoder.hpp"
+#include "cpu/kernels/fp4_decoder.hpp"
 
 namespace fourge::cpu::FOURGE_ISA {
 
@@ -24,24 +24,21 @@ struct FloatArithmetic {
   static constexpr int kUnbufferedTokens = Simd::kRegisters == 32 ? 8 : 5;
   static constexpr int kCyclesPerRun = 16;
 
-  static FOURGE_INLINE void expand(const Chunk& chunk, size_t run, Weights& weights) {
-    const std::array<Words, 2> codes = {chunk.codes[2 * run], chunk.codes[2 * run + 1]};
-    const Floats scale = chunk.scales[run];
+  template <class Run>
+  static FOURGE_INLINE void expand(const Run& run, Weights& weights) {
 #pragma GCC unroll 16
-    for (int i = 0; i < kRun; ++i) weights[i] = Simd::e2m1(codes[i / 8] >> (i % 8 * 4)) * scale;
+    for (int i = 0; i < kRun; ++i) weights[i] = run[i] * run.scale();
   }
 
   // Scaling each word's sum saves scaling its eight weights, and the short sums run side by side.
-  template <size_t kCount>
-  static FOURGE_INLINE void multiply_once(const Chunk& chunk, size_t run, const Token* tokens,
-                                          Sums<kCount, 1>& sums) {
+  template <class Run, size_t kCount>
+  static FOURGE_INLINE void multiply_once(const Run& run, const Token* tokens, Sums<kCount, 1>& sums) {
 #pragma GCC unroll 2
     for (int word = 0; word < 2; ++word) {
-      const Words codes = chunk.codes[2 * run + word];
       std::array<Floats, kCount> unscaled;
 #pragma GCC unroll 8
       for (int i = 0; i < 8; ++i) {
-        const Floats weight = Simd::e2m1(codes >> (4 * i));
+        const Floats weight = run[8 * word + i];
 #pragma GCC unroll 16
         for (size_t token = 0; token < kCount; ++token) {
           const Floats value = broadcast(tokens[token][8 * word + i]);
@@ -50,7 +47,7 @@ struct FloatArithmetic {
       }
 #pragma GCC unroll 16
       for (size_t token = 0; token < kCount; ++token) {
-        sums[token][0] = Simd::multiply_add(unscaled[token], chunk.scales[run], sums[token][0]);
+        sums[token][0] = Simd::multiply_add(unscaled[token], run.scale(), sums[token][0]);
       }
     }
   }
@@ -76,7 +73,7 @@ struct FloatArithmetic {
   }
 };
 
-// Exact weights, as bytes and a scale, times Int8Blocks. `Set` is Simd, which may have no byte_dot.
+// Exact 4-bit weights, as bytes and a scale, times Int8Blocks. `Set` is Simd, which may have no byte_dot.
 template <class Set>
 struct ByteArithmetic {
   using Token = Int8Block;
@@ -90,22 +87,21 @@ struct ByteArithmetic {
   static constexpr int kUnbufferedTokens = Set::kRegisters == 32 ? 16 : 8;
   static constexpr int kCyclesPerRun = 5;
 
-  static FOURGE_INLINE void expand(const Chunk& chunk, size_t run, Weights& weights) {
+  static FOURGE_INLINE void expand(const Fp4Decoder::Chunk::Run& run, Weights& weights) {
     // Twice each code's value, plus kWeightOffset.
     static constexpr std::array<uint8_t, 16> kBytes = {12, 13, 14, 15, 16, 18, 20, 24,
                                                        12, 11, 10, 9,  8,  6,  4,  0};
 #pragma GCC unroll 4
     for (int i = 0; i < kRun / 4; ++i) {
-      weights.bytes[i] = Set::look_up(kBytes, chunk.codes[2 * run + i / 2] >> (i % 2 * 4) & 0x0F0F0F0F);
+      weights.bytes[i] = Set::look_up(kBytes, run.codes[i / 2] >> (i % 2 * 4) & 0x0F0F0F0F);
     }
-    weights.scale = chunk.scales[run];
+    weights.scale = run.scale();
   }
 
-  template <size_t kCount>
-  static FOURGE_INLINE void multiply_once(const Chunk& chunk, size_t run, const Token* tokens,
-                                          Sums<kCount, 1>& sums) {
+  template <class Run, size_t kCount>
+  static FOURGE_INLINE void multiply_once(const Run& run, const Token* tokens, Sums<kCount, 1>& sums) {
     std::array<Weights, 1> weights;
-    expand(chunk, run, weights[0]);
+    expand(run, weights[0]);
     multiply(weights, tokens, sums);
   }
 

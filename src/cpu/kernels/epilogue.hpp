@@ -1,27 +1,12 @@
-// Turns a tile's sums into results: alpha, bias, activation, and the output's type and strides.
+// Turns a tile's sums into results. Both functions use the sums as scratch.
 #pragma once
 
-#include "cpu/kernels/product.hpp"
-#include "format/activation.hpp"
+#include "cpu/kernels/schedule.hpp"
 
 namespace fourge::cpu::FOURGE_ISA {
 
-inline void store_tile(const fourge_linear_args& args, const Tile& tile, TileSums& sums) {
-  alignas(64) std::array<float, Tile::kRows> bias{};
-  if (args.bias.type != FOURGE_NONE) {
-    for (int i = 0; i < tile.rows; ++i) bias[i] = load_bias(args.bias, tile.batch, tile.first_row + i);
-  }
-  const float alpha = args.alpha;
-  with_activation(args.activation, [&](auto activation) {
-    for (int token = 0; token < tile.tokens; ++token) {
-#pragma GCC unroll 1
-      for (int i = 0; i < Tile::kRows; ++i) sums[token][i] = activation(alpha * sums[token][i] + bias[i]);
-    }
-  });
-  for (int token = 0; token < tile.tokens; ++token) {
-    write_span(sums[token].data(), args.out.tensor,
-               {tile.batch, tile.first_token + token, tile.first_row, tile.rows});
-  }
-}
+void finish_tile(const fourge_linear_args& args, const Tile& tile, TileValues& sums);
+void finish_gated_tile(const fourge_linear_args& args, const Tile& result, const GatedTiles& tiles,
+                       std::array<TileValues, 2>& sums);
 
 }  // namespace fourge::cpu::FOURGE_ISA

@@ -11,7 +11,11 @@ namespace fourge::cpu::FOURGE_ISA {
 // One run for each lane, so that the encoders work on kLanes blocks at once.
 inline constexpr int kPiece = kRun * kLanes;
 
-struct alignas(64) Piece : std::array<float, kPiece> {};
+struct alignas(64) Piece : std::array<float, kPiece> {
+  FOURGE_INLINE void fill_from(int first, float value) {
+    for (int i = first; i < kPiece; ++i) (*this)[i] = value;
+  }
+};
 
 // Up to kPiece adjacent elements of a row; whole blocks, in a quantized tensor.
 struct Span {
@@ -25,20 +29,6 @@ FOURGE_INLINE void for_each_span(const fourge_tensor& t, int64_t batch, int64_t 
     body(Span{batch, row, column, static_cast<int>(smaller<int64_t>(t.columns - column, kPiece))});
   }
 }
-
-// From a tensor of any type. The rest of the piece is zero.
-Piece read_piece(const fourge_tensor& t, const Span& span);
-// To a plain tensor.
-void write_span(const float* values, const fourge_tensor& t, const Span& span);
-
-// The largest magnitude_bits() in a row, of all its values or of the finite ones.
-uint32_t row_peak(const fourge_tensor& t, int64_t batch, int64_t row);
-uint32_t finite_row_peak(const fourge_tensor& t, int64_t batch, int64_t row);
-
-struct Fp4Piece {
-  std::array<uint8_t, kPiece / 2> codes;
-  std::array<uint32_t, kLanes> run_scales;  // bytes, a lane each; a block of 32 has its scale twice
-};
 
 // The scale bytes of a span, by run.
 class SpanScales {
@@ -58,11 +48,58 @@ class SpanScales {
   int shift_;
 };
 
-// `format` gives the type and the block.
-Fp4Piece encode_fp4(const Piece& piece, const fourge_tensor& format, float global);
-Piece decode_fp4(const Fp4Piece& encoded, const fourge_tensor& format, float global);
+// A piece in a 4-bit or 8-bit format.
+struct alignas(64) EncodedPiece {
+  std::array<uint8_t, kPiece> codes;        // 4-bit codes take the first half
+  std::array<uint32_t, kLanes> run_scales;  // bytes, a lane each; a block of 32 has its scale twice
+};
 
-// Quantizes a plain row to every `stride`-th block, and returns its global scale.
-float encode_int8_row(const fourge_tensor& t, int64_t batch, int64_t row, Int8Block* blocks, int64_t stride);
+void decode_fp4(const EncodedPiece& encoded, fourge_type format, float global, Piece& piece);
+
+// From a tensor of any type. The rest of the piece is zero.
+void read_piece(const fourge_tensor& t, const Span& span, Piece& piece);
+// From a plain or 8-bit tensor, without its scales.
+void read_span(const fourge_tensor& t, const Span& span, float* values);
+// To a plain tensor.
+void write_span(const float* values, const fourge_tensor& t, const Span& span);
+// Rounds kPiece values as a tensor of that plain type would.
+void round_piece(fourge_type plain, float* values);
+
+// The largest magnitude_bits() among the values added, leaving out those from `limit` up.
+class Peak {
+ public:
+  static constexpr uint32_t kOfAll = kSignBit;
+  static constexpr uint32_t kOfFinite = kInfinityBits;
+
+  FOURGE_INLINE explicit Peak(uint32_t limit) : limit_(limit) {}
+
+  FOURGE_INLINE void add(Words values) {
+    const Words magnitudes = values & ~kSignBit;
+    lanes_ = larger(lanes_, magnitudes < limit_ ? magnitudes : 0);
+  }
+
+  FOURGE_INLINE void add(const Piece& piece) {
+    for (int at = 0; at < kPiece; at += kLanes) add(load<Words>(&piece[at]));
+  }
+
+  [[nodiscard]] FOURGE_INLINE uint32_t bits() const {
+    uint32_t peak = 0;
+    for (int lane = 0; lane < kLanes; ++lane) peak = larger(peak, lanes_[lane]);
+    return peak;
+  }
+
+ private:
+  Words lanes_{};
+  uint32_t limit_;
+};
+
+// Raises a maximum that threads share. A NaN counts as the largest value.
+FOURGE_INLINE void raise_atomically(float* maximum, float value) {
+  float known = 0;
+  __atomic_load(maximum, &known, __ATOMIC_RELAXED);
+  while (magnitude_bits(known) <= kInfinityBits && !(value <= known) &&
+         !__atomic_compare_exchange(maximum, &known, &value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
 
 }  // namespace fourge::cpu::FOURGE_ISA

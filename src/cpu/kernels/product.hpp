@@ -8,9 +8,6 @@
 
 namespace fourge::cpu::FOURGE_ISA {
 
-// x . transpose(w) for a tile, by token. Entries past the tile's rows hold anything.
-struct alignas(64) TileSums : std::array<std::array<float, Tile::kRows>, Tile::kMaxTokens> {};
-
 // Calls body(std::integral_constant<size_t, count>), for a count from 1 to kMax.
 template <size_t kMax, class Body>
 FOURGE_INLINE void with_count(size_t count, const Body& body) {
@@ -20,16 +17,40 @@ FOURGE_INLINE void with_count(size_t count, const Body& body) {
   body(std::integral_constant<size_t, kMax>{});
 }
 
+// Adds sums to a tile's values, from `totals` on.
+template <size_t kCount, size_t kWidth>
+FOURGE_INLINE void accumulate(const Sums<kCount, kWidth>& sums, float* totals) {
+#pragma GCC unroll 16
+  for (size_t token = 0; token < kCount; ++token) {
+#pragma GCC unroll 4
+    for (size_t v = 0; v < kWidth; ++v) {
+      float* total = totals + token * Tile::kRows + v * kLanes;
+      store(total, load<Floats>(total) + sums[token][v]);
+    }
+  }
+}
+
+// Every decoder shares this loop.
+template <class Arithmetic, size_t kCount, class Panel>
+[[gnu::noinline]] void multiply_panel(const Panel& panel, int64_t runs,
+                                      const typename Arithmetic::Token* tokens, float* totals) {
+  Sums<kCount, Arithmetic::kVectors> sums{};
+#pragma GCC unroll 1
+  for (int64_t run = 0; run < runs; ++run) Arithmetic::multiply(panel[run], tokens + run * kCount, sums);
+  accumulate(sums, totals);
+}
+
+// x . transpose(w) for a tile. A Decoder gives chunks of runs, and a factor for each row's sums.
 template <class Decoder, class Arithmetic>
 class TileProduct {
  public:
   TileProduct(const fourge_tensor& w, const PackedTokens<Arithmetic>& tokens, const Tile& tile,
-              TileSums& sums)
+              TileValues& sums)
       : w_(w), tokens_(tokens), tile_(tile), sums_(sums) {}
 
   void compute() {
-    memset(sums_.data(), 0, tile_.tokens * sizeof(sums_[0]));
-    if (tokens_.runs() == 0) return;
+    memset(sums_.data(), 0, tile_.tokens * sizeof(float) * Tile::kRows);
+    if (tokens_.runs() == 0 || tile_.rows == 0) return;
     const int vectors = ceil_div(tile_.rows, kLanes);
     for (int v = 0; v < kTileVectors; ++v) {
       decoders_[v] = Decoder(w_, tile_.batch, tile_.first_row + int64_t{kLanes} * smaller(v, vectors - 1));
@@ -57,18 +78,18 @@ class TileProduct {
   static_assert(Tile::kMaxTokens % Arithmetic::kTokens == 0 && kTileVectors % kVectors == 0 &&
                 kPanelRuns > 0);
 
-  // Calls body(chunk, run in the chunk, run in the row) for the runs from `begin` to `end`.
+  // Calls body(run, its index in the row) for the runs from `begin` to `end`.
   template <class Body>
   static FOURGE_INLINE void for_each_run(const Decoder& decoder, int64_t begin, int64_t end,
                                          const Body& body) {
     for (int64_t first = begin; first < end; first += kChunkRuns) {
       const int runs = static_cast<int>(smaller<int64_t>(end - first, kChunkRuns));
-      Chunk chunk;
+      typename Decoder::Chunk chunk;
       decoder.decode(first, runs, chunk);
 #pragma GCC unroll 1
       for (int run = 0; run < runs; ++run) {
         decoder.prefetch(first + run, Tile::kRows);
-        body(chunk, run, first + run);
+        body(chunk[run], first + run);
       }
     }
   }
@@ -78,10 +99,10 @@ class TileProduct {
   [[gnu::noinline]] void multiply_unbuffered(int vector) {
     const Token* tokens = tokens_.group(tile_.batch, tile_.first_token);
     Sums<kCount, 1> sums{};
-    for_each_run(decoders_[vector], 0, tokens_.runs(), [&](const Chunk& chunk, int run, int64_t at) {
-      Arithmetic::multiply_once(chunk, run, tokens + at * kCount, sums);
+    for_each_run(decoders_[vector], 0, tokens_.runs(), [&](const auto& run, int64_t at) {
+      Arithmetic::multiply_once(run, tokens + at * kCount, sums);
     });
-    accumulate(sums, 0, vector);
+    accumulate(sums, totals(0, vector));
   }
 
   [[gnu::noinline]] void multiply_by_panels(int first_vector) {
@@ -89,45 +110,26 @@ class TileProduct {
     for (int64_t begin = 0; begin < tokens_.runs(); begin += kPanelRuns) {
       const int64_t end = smaller(begin + kPanelRuns, tokens_.runs());
       for (int v = 0; v < kVectors; ++v) {
-        for_each_run(decoders_[first_vector + v], begin, end, [&](const Chunk& chunk, int run, int64_t at) {
-          Arithmetic::expand(chunk, run, panel[at - begin][v]);
-        });
+        for_each_run(decoders_[first_vector + v], begin, end,
+                     [&](const auto& run, int64_t at) { Arithmetic::expand(run, panel[at - begin][v]); });
       }
       for (int token = 0; token < tile_.tokens; token += Arithmetic::kTokens) {
         const Token* group = tokens_.group(tile_.batch, tile_.first_token + token);
         with_count<Arithmetic::kTokens>(smaller(tile_.tokens - token, Arithmetic::kTokens), [&](auto count) {
-          multiply_panel<count>(panel, end - begin, group + begin * count, token, first_vector);
+          multiply_panel<Arithmetic, count>(panel, end - begin, group + begin * count,
+                                            totals(token, first_vector));
         });
       }
     }
   }
 
-  template <size_t kCount>
-  [[gnu::noinline]] void multiply_panel(const Panel& panel, int64_t runs, const Token* tokens,
-                                        int first_token, int first_vector) {
-    Sums<kCount, kVectors> sums{};
-#pragma GCC unroll 1
-    for (int64_t run = 0; run < runs; ++run) Arithmetic::multiply(panel[run], tokens + run * kCount, sums);
-    accumulate(sums, first_token, first_vector);
-  }
-
-  template <size_t kCount, size_t kWidth>
-  FOURGE_INLINE void accumulate(const Sums<kCount, kWidth>& sums, int first_token, int first_vector) {
-#pragma GCC unroll 16
-    for (size_t token = 0; token < kCount; ++token) {
-#pragma GCC unroll 4
-      for (size_t v = 0; v < kWidth; ++v) {
-        float* total = &sums_[first_token + token][(first_vector + v) * kLanes];
-        store(total, load<Floats>(total) + sums[token][v]);
-      }
-    }
-  }
+  FOURGE_INLINE float* totals(int token, size_t vector) { return sums_.of_token(token) + vector * kLanes; }
 
   void apply_factors() {
     const float* token_factors = tokens_.factors(tile_.batch, tile_.first_token);
     for (int token = 0; token < tile_.tokens; ++token) {
       for (size_t v = 0; v < kTileVectors; ++v) {
-        float* total = &sums_[token][v * kLanes];
+        float* total = totals(token, v);
         store(total, load<Floats>(total) * decoders_[v].row_factors() * token_factors[token]);
       }
     }
@@ -136,7 +138,7 @@ class TileProduct {
   const fourge_tensor& w_;
   const PackedTokens<Arithmetic>& tokens_;
   const Tile& tile_;
-  TileSums& sums_;
+  TileValues& sums_;
   std::array<Decoder, kTileVectors> decoders_;
 };
 

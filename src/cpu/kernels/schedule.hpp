@@ -2,17 +2,53 @@
 // threads never changes a result.
 #pragma once
 
+#include <array>
+
+#include "format/gate.hpp"
 #include "format/tensor.hpp"
 
 namespace fourge::cpu::FOURGE_ISA {
 
-// Adjacent tokens times adjacent weight rows.
+// Adjacent tokens times adjacent weight rows, or adjacent columns of the result.
 struct Tile {
-  static constexpr int kRows = 32;
+  static constexpr int kRows = 32;  // whole blocks of any quantized result
   static constexpr int kMaxTokens = 144;
 
   int64_t batch, first_token, first_row;
   int tokens, rows;
+};
+
+// A value for each token and row of a tile. Entries past the tile's rows hold anything.
+struct alignas(64) TileValues : std::array<float, size_t{Tile::kMaxTokens} * Tile::kRows> {
+  FOURGE_INLINE float* of_token(int64_t token) { return data() + token * Tile::kRows; }
+};
+
+// The two tiles of weight rows behind a tile of a gated result, in the weights' order. Where runs are
+// shorter than a tile, each holds both gate and up rows, and the second may be empty.
+class GatedTiles : public std::array<Tile, 2> {
+ public:
+  FOURGE_INLINE GatedTiles(const fourge_gate& gate, int64_t weight_rows, const Tile& result)
+      : array{result, result}, within_(gate) {
+    const GateRows rows = gate_rows(gate, weight_rows, result.first_row);
+    auto& [first, second] = static_cast<array&>(*this);
+    first.first_row = smaller(rows.gate, rows.up);
+    if (gate.interleave > 0 && gate.interleave < Tile::kRows) {
+      first.rows = smaller(2 * result.rows, Tile::kRows);
+      second.rows = 2 * result.rows - first.rows;
+      second.first_row = first.first_row + Tile::kRows;
+    } else {
+      second.first_row = larger(rows.gate, rows.up);
+      within_.interleave = Tile::kRows;
+    }
+  }
+
+  // For a column of the result's tile, counting through the first tile's kRows and then the second's.
+  [[nodiscard]] FOURGE_INLINE GateRows rows_of(int column) const {
+    return gate_rows(within_, int64_t{2} * Tile::kRows, column);
+  }
+
+ private:
+  fourge_gate within_;
 };
 
 // Successive tiles go down the weights with the same tokens, which stay in the cache.

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "cpu/kernels/arithmetic.hpp"
-#include "cpu/kernels/pieces.hpp"
+#include "cpu/kernels/row_buffer.hpp"
 
 namespace fourge::cpu::FOURGE_ISA {
 
 // Tokens lie in groups of Arithmetic::kTokens, the last of a batch being smaller. A group holds run 0
-// of each of its tokens, then run 1, so the inner loop reads one stream at fixed offsets.
+// of each of its tokens, then run 1, so the inner loop reads one stream at fixed offsets. A last,
+// partial run ends in zeros.
 template <class Arithmetic>
 class PackedTokens {
  public:
@@ -19,7 +20,7 @@ class PackedTokens {
 
   PackedTokens(const fourge_tensor& x, void* workspace)
       : rows_(x.rows),
-        runs_(x.columns / kRun),
+        runs_(ceil_div(x.columns, kRun)),
         data_(static_cast<Token*>(workspace)),
         factors_(reinterpret_cast<float*>(static_cast<uint8_t*>(workspace) + runs_bytes(x))) {}
 
@@ -47,29 +48,51 @@ class PackedTokens {
 
  private:
   static size_t runs_bytes(const fourge_tensor& x) {
-    return x.batches * x.rows * (x.columns / kRun) * sizeof(Token);
+    return x.batches * x.rows * ceil_div(x.columns, kRun) * sizeof(Token);
+  }
+
+  // Makes the pieces of x times `smooth`.
+  static auto reader(const fourge_linear_args& args) {
+    return [&args](const Span& span, Piece& piece) {
+      read_piece(args.x, span, piece);
+      if (args.smooth.type == FOURGE_NONE) return;
+      Piece smooth;
+      read_piece(args.smooth, {0, 0, span.column, span.count}, smooth);
+      for (int i = 0; i < kPiece; ++i) piece[i] *= smooth[i];
+    };
   }
 
   static float pack_row(const fourge_linear_args& args, int64_t batch, int64_t row, Int8Block* runs,
                         int64_t stride) {
     const fourge_tensor& x = args.x;
-    if (is_plain(x.type)) return encode_int8_row(x, batch, row, runs, stride);
-    const Int8Block* given = int8_row(x, batch, row);
-    for (int64_t run = 0; run < x.columns / kRun; ++run) runs[run * stride] = given[run];
-    return global_scale(x, batch, row);
+    if (x.type == FOURGE_W4A8) {
+      const Int8Block* given = int8_row(x, batch, row);
+      for (int64_t run = 0; run < x.columns / kRun; ++run) runs[run * stride] = given[run];
+      return global_scale(x, batch, row);
+    }
+    RowBuffer buffer(x, batch, row);
+    const float global = Int8Block::global_scale_for(buffer.fill(reader(args), peak_for(FOURGE_W4A8)));
+    buffer.revisit(reader(args), [&](const Span& span, Piece& piece) {
+      encode_int8(piece, span.count, global, runs + span.column / kRun * stride, stride);
+    });
+    return global;
   }
 
   static float pack_row(const fourge_linear_args& args, int64_t batch, int64_t row,
                         FloatArithmetic::Token* runs, int64_t stride) {
     const fourge_tensor& x = args.x;
-    const bool to_fp4 = args.precision == FOURGE_PRECISION_W4A4 && is_plain(x.type);
-    const uint32_t peak = finite_row_peak(x, batch, row);
+    const bool to_fp4 = args.precision == FOURGE_PRECISION_W4A4 && is_plain(x.type) && is_fp4(args.w.type);
+    RowBuffer buffer(x, batch, row);
+    const uint32_t peak = buffer.fill(reader(args), Peak(Peak::kOfFinite));
     const float global = args.w.type == FOURGE_NVFP4 ? token_scale<Nvfp4>(args.input_scale, float_of(peak))
                                                      : token_scale<Mxfp4>(args.input_scale, float_of(peak));
     const float headroom = FloatArithmetic::headroom_for(peak);
-    for_each_span(x, batch, row, [&](const Span& span) {
-      Piece piece = read_piece(x, span);
-      if (to_fp4) piece = decode_fp4(encode_fp4(piece, args.w, global), args.w, global);
+    buffer.revisit(reader(args), [&](const Span& span, Piece& piece) {
+      if (to_fp4) {
+        EncodedPiece encoded;
+        encode_piece(piece.data(), args.w, RunGlobals(global), encoded);
+        decode_fp4(encoded, args.w.type, global, piece);
+      }
       for (int at = 0; at < span.count; at += kRun) {
         FloatArithmetic::Token& run = runs[(span.column + at) / kRun * stride];
         for (int i = 0; i < kRun; i += kLanes) store(&run[i], load<Floats>(&piece[at + i]) * (1 / headroom));

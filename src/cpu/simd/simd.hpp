@@ -40,6 +40,20 @@ FOURGE_INLINE Words broadcast(uint32_t value) { return value - Words{}; }
 FOURGE_INLINE Floats as_floats(Words words) { return bit_cast<Floats>(words); }
 FOURGE_INLINE Words as_words(Floats floats) { return bit_cast<Words>(floats); }
 
+inline constexpr int kCacheLine = 64;
+
+// Any address is harmless.
+FOURGE_INLINE void prefetch_to_l2(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// Exchanges lanes 0 and 1, 2 and 3, and so on.
+FOURGE_INLINE Words swap_pairs(Words words) {
+  using Pairs [[gnu::vector_size(sizeof(Words))]] = uint64_t;
+  const auto pairs = bit_cast<Pairs>(words);
+  return bit_cast<Words>(pairs << 32 | pairs >> 32);
+}
+
 using Square = std::array<Words, kLanes>;
 
 // Two rounds transpose the words within 128-bit parts, and the rest transpose the parts.

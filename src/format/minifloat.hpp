@@ -49,14 +49,26 @@ struct E4M3 {
   static constexpr uint32_t kNan = 0x7F;
 
   static FOURGE_INLINE uint32_t encode(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, 0f00000000, %1;" : "=h"(pair) : "f"(value));
+    return pair;
+#else
     const uint32_t limited = smaller(magnitude_bits(value), bits_of(kMax));
     const uint32_t code = Magnitude<3, -6>::encode(float_of(limited)) | (bits_of(value) >> 31 << 7);
     return magnitude_bits(value) > kInfinityBits ? kNan : code;
+#endif
   }
 
   static FOURGE_INLINE float decode(uint32_t code) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(code)));
+    return __half2float(__ushort_as_half(static_cast<uint16_t>(pair)));
+#else
     const uint32_t bits = bits_of(Magnitude<3, -6>::decode(code & 0x7F)) | ((code & 0x80) << 24);
     return float_of((code & 0x7F) == kNan ? kNanBits : bits);
+#endif
   }
 };
 

@@ -189,14 +189,32 @@ FOURGE_DEVICE void store_w4a8(const fourge_tensor& t, Place at, Run run, float m
                                                                             units[3]};
 }
 
-// From a quantized tensor, without its global scale. Columns past its last read as zero.
-FOURGE_DEVICE Run load_quantized(const fourge_tensor& t, Place at) {
-  if (columns_from(t, at) <= 0) return {};
-  Run run = is_fp4(t.type) ? Fp4Run::load(t, at).decode()
-                           : decode_eight_bit(
-                                 t.type, t.type == FOURGE_W4A8 ? load_w4a8(t, at) : EightBitRun::load(t, at));
-  if (has_block_scales(t.type)) run *= decode_scale(t.type, *scale_address(t, at));
-  return run;
-}
+// A run of any quantized type as it lies in memory.
+struct QuantizedRun {
+  EightBitRun codes;  // 4-bit ones fill half
+  uint32_t scale;
+
+  // Columns past the tensor's last read as zero.
+  static FOURGE_DEVICE QuantizedRun load(const fourge_tensor& t, Place at) {
+    QuantizedRun run{};
+    if (columns_from(t, at) <= 0) return run;
+    if (is_fp4(t.type)) {
+      const Fp4Run narrow = Fp4Run::load(t, at);
+      run.codes = {{narrow.words[0], narrow.words[1]}};
+    } else {
+      run.codes = t.type == FOURGE_W4A8 ? load_w4a8(t, at) : EightBitRun::load(t, at);
+    }
+    if (has_block_scales(t.type)) run.scale = *scale_address(t, at);
+    return run;
+  }
+
+  // Without the global scale.
+  [[nodiscard]] FOURGE_DEVICE Run decode(fourge_type type) const {
+    Run run =
+        is_fp4(type) ? Fp4Run{{codes.words[0], codes.words[1]}}.decode() : decode_eight_bit(type, codes);
+    if (has_block_scales(type)) run *= decode_scale(type, scale);
+    return run;
+  }
+};
 
 }  // namespace fourge::gpu

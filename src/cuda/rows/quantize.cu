@@ -1,9 +1,59 @@
 #include "cuda/rows/kernel.cuh"
 #include "cuda/rows/rows.hpp"
+#include "cuda/rows/strips.cuh"
 #include "cuda/rows/writers.cuh"
 
 namespace fourge::gpu {
 namespace {
+
+struct PlainSource {
+  static constexpr int kMaxThreads = 1024;
+
+  fourge_tensor x;
+  fourge_tensor smooth{};
+
+  FOURGE_DEVICE void prefetch(Place row) const { prefetch_row(x, row); }
+  FOURGE_DEVICE const PlainSource& open(Place /*first*/, BlockReducer& /*reducer*/) const { return *this; }
+
+  [[nodiscard]] FOURGE_DEVICE Run load(Place at) const {
+    Run run = load_run(x, at);
+    if (smooth.type == FOURGE_NONE) return run;
+    run *= load_run(smooth, {0, 0, at.column});
+    round_run(x.type, run);
+    return run;
+  }
+};
+
+struct QuantizedSource {
+  static constexpr int kMaxThreads = 1024;
+
+  fourge_tensor x;
+  bool applies_global_scale;
+
+  FOURGE_DEVICE void prefetch(Place /*row*/) const {}
+  FOURGE_DEVICE const QuantizedSource& open(Place /*first*/, BlockReducer& /*reducer*/) const {
+    return *this;
+  }
+
+  [[nodiscard]] FOURGE_DEVICE Run load(Place at) const {
+    Run run = QuantizedRun::load(x, at).decode(x.type);
+    if (applies_global_scale) run *= global_scale(x, at.batch, at.row);
+    return run;
+  }
+};
+
+// The Transform of strips that are only quantized.
+struct Unchanged {
+  static constexpr int kMaxThreads = 1024;
+  struct Columns {};
+
+  fourge_tensor x;
+
+  FOURGE_DEVICE void prefetch(Place /*first*/) const {}
+  [[nodiscard]] FOURGE_DEVICE Columns columns(Place /*first*/) const { return {}; }
+  FOURGE_DEVICE void apply(Place /*at*/, Run& /*run*/, Columns /*columns*/, BlockReducer& /*reducer*/) const {
+  }
+};
 
 // A global scale grows with amax, so a matrix's is the largest of its rows'.
 struct SharedScaleWriter {
@@ -14,7 +64,7 @@ struct SharedScaleWriter {
 
   [[nodiscard]] FOURGE_DEVICE float begin(Place at, uint32_t peak) const {
     auto* scale = reinterpret_cast<uint32_t*>(out.global_scale) + global_scale_index(out, at.batch, at.row);
-    if (at.column == 0) atomicMax(scale, bits_of(Nvfp4::global_scale(float_of(peak))));
+    if (at.column == 0) atomicMax(scale, bits_of(global_scale_for(out.type, float_of(peak))));
     return 0;
   }
 
@@ -32,24 +82,23 @@ __global__ void fill_kernel(const Fill fill) {
   for (int64_t i = threadIdx.x; i < fill.count; i += blockDim.x) fill.values[i] = fill.value;
 }
 
-template <class Format>
-void quantize_fp4(const Queue& queue, const fourge_quantize_args& args) {
-  const fourge_tensor& out = args.out;
-  const bool computed = args.global_scale_given == 0 && out.global_scale != nullptr;
-  const bool per_row = out.global_scope == FOURGE_PER_ROW;
-  if (computed && !per_row) {
-    queue.launch(fill_kernel, {1, 256}, {out.global_scale, global_scale_count(out), Format::global_scale(0)});
-    if (out.type == FOURGE_NVFP4) for_each_row(queue, PlainSource{args.x}, SharedScaleWriter{out});
-  }
-  for_each_row(queue, PlainSource{args.x}, Fp4Writer<Format>{out, computed && per_row});
-}
-
 }  // namespace
 
 void quantize(const Queue& queue, const fourge_quantize_args& args) {
-  if (args.out.type == FOURGE_NVFP4) return quantize_fp4<Nvfp4>(queue, args);
-  if (args.out.type == FOURGE_MXFP4) return quantize_fp4<Mxfp4>(queue, args);
-  for_each_row(queue, PlainSource{args.x}, W4a8Writer{args.out});
+  const fourge_tensor& x = args.x;
+  const fourge_tensor& out = args.out;
+  if (out.type == FOURGE_W4A8) return for_each_row(queue, PlainSource{x}, W4a8Writer{out});
+  const bool computed = args.global_scale_given == 0 && out.global_scale != nullptr;
+  const bool per_row = computed && out.global_scope == FOURGE_PER_ROW;
+  if (computed && !per_row) {
+    queue.launch(fill_kernel, {1, 256},
+                 {out.global_scale, global_scale_count(out), global_scale_for(out.type, 0)});
+    if (has_dynamic_scale(out.type)) for_each_row(queue, PlainSource{x}, SharedScaleWriter{out});
+  }
+  if (!fits_strips<Unchanged>(x)) return for_each_row(queue, PlainSource{x}, QuantizedWriter<>{out, per_row});
+  if (out.type == FOURGE_NVFP4)
+    return for_each_strip(queue, Unchanged{x}, QuantizedWriter<FOURGE_NVFP4>{out, per_row}, x.rows);
+  for_each_strip(queue, Unchanged{x}, QuantizedWriter<>{out, per_row}, x.rows);
 }
 
 void dequantize(const Queue& queue, const fourge_tensor& x, const fourge_tensor& out) {
@@ -58,7 +107,7 @@ void dequantize(const Queue& queue, const fourge_tensor& x, const fourge_tensor&
 
 void prepare_operand(const Queue& queue, Preparation preparation, const fourge_linear_args& args,
                      const fourge_tensor& operand) {
-  const PlainSource plain{args.x};
+  const PlainSource plain{args.x, args.smooth};
   const fourge_tensor& w = args.w;
   switch (preparation) {
     case Preparation::kNone:
@@ -73,8 +122,8 @@ void prepare_operand(const Queue& queue, Preparation preparation, const fourge_l
       return for_each_row(queue, plain, W4a8Writer{operand});
     case Preparation::kW4a4:
       if (w.type == FOURGE_NVFP4)
-        return for_each_row(queue, plain, W4a4Writer<Nvfp4>{operand, w.type, w.block, args.input_scale});
-      return for_each_row(queue, plain, W4a4Writer<Mxfp4>{operand, w.type, w.block, args.input_scale});
+        return for_each_row(queue, plain, W4a4Writer<Nvfp4>{operand, w.block, args.input_scale});
+      return for_each_row(queue, plain, W4a4Writer<Mxfp4>{operand, w.block, args.input_scale});
   }
 }
 

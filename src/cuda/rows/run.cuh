@@ -61,6 +61,11 @@ struct Run {
     for (float& value : values) value = __fmul_rn(value, factor);
   }
 
+  FOURGE_DEVICE void operator-=(float amount) {
+#pragma unroll
+    for (float& value : values) value = __fsub_rn(value, amount);
+  }
+
   FOURGE_DEVICE void zero_from(int count) {
     if (count >= kRun) return;
 #pragma unroll
@@ -181,6 +186,7 @@ FOURGE_DEVICE void round_run(fourge_type plain, Run& run) {
 
 // From a plain tensor. Columns past its last read as zero.
 FOURGE_DEVICE Run load_run(const fourge_tensor& t, Place at) {
+  if (columns_from(t, at) <= 0) return {};
   if (t.type == FOURGE_FP32) return bit_cast<Run>(PackedRun<uint32_t>::load(t, at));
   return widen(t.type, SixteenBitRun::load(t, at));
 }
@@ -194,13 +200,22 @@ FOURGE_DEVICE void store_run(const fourge_tensor& t, Place at, const Run& run, i
 
 // Columns past the tensor's last are dropped.
 FOURGE_DEVICE void store_run(const fourge_tensor& t, Place at, const Run& run) {
-  store_run(t, at, run, columns_from(t, at));
+  if (columns_from(t, at) > 0) store_run(t, at, run, columns_from(t, at));
 }
 
 // The place in a broadcast tensor that applies to a place in `target`.
 FOURGE_DEVICE Place broadcast_place(const fourge_tensor& broadcast, const fourge_tensor& target, Place at) {
   const RowIndex index = broadcast_row(broadcast, target, at.batch, at.row);
   return {static_cast<int>(index.batch), static_cast<int>(index.row), at.column};
+}
+
+// One thread's call brings a whole row of a plain or 8-bit tensor into L2, if it is contiguous.
+FOURGE_DEVICE void prefetch_row(const fourge_tensor& t, Place at) {
+  constexpr int kMostBytes = 8 << 20;
+  const int bytes = static_cast<int>(t.columns) * element_bytes(t.type) / 16 * 16;
+  if (t.type == FOURGE_NONE || !has_aligned_rows(t) || bytes <= 0 || bytes > kMostBytes) return;
+  prefetch_to_l2(static_cast<char*>(t.data) + element_index(t, at.batch, at.row, 0) * element_bytes(t.type),
+                 bytes);
 }
 
 }  // namespace fourge::gpu

@@ -1,4 +1,9 @@
-// What the row-wise kernel can write. kernel.cuh describes the interface.
+// What the row-wise kernels can write. A Writer has:
+//   needs_peak()       whether the row's scale depends on its values
+//   peak(run)          a run's share of that
+//   begin(at, peak)    returns the row's scale, and stores whatever belongs to the whole row
+//   write(at, run, scale)
+// Whole warps call them, with adjacent runs of one row; runs past the row's end hold zeros.
 #pragma once
 
 #include "cuda/rows/codecs.cuh"
@@ -35,11 +40,6 @@ struct SplitWriter : Unscaled {
   }
 };
 
-FOURGE_DEVICE void store_row_scale(const fourge_tensor& out, Place at, float scale) {
-  if (at.column == 0 && out.global_scale != nullptr)
-    out.global_scale[global_scale_index(out, at.batch, at.row)] = scale;
-}
-
 struct W4a8Writer {
   fourge_tensor out;
 
@@ -59,46 +59,49 @@ struct W4a8Writer {
   }
 };
 
-// The block of each row zeroes a share of the padding rows in the last band of scale tiles.
-FOURGE_DEVICE void zero_padding_rows(const fourge_tensor& t, Place at) {
-  const int rows = t.rows;
-  const int blocks = scale_tiles_per_row(t) * ScaleTile::kBlocks;
-  for (int64_t row = int64_t{rows} + at.row; row < round_up(rows, ScaleTile::kRows); row += rows) {
-    uint8_t* scales = row_scales(t, at.batch, row);
-    for (int block = threadIdx.x; block < blocks; block += blockDim.x) scales[scale_offset(block)] = 0;
-  }
+// Whether a 4-bit or 8-bit type's global scale follows its values.
+FOURGE_INLINE bool has_dynamic_scale(fourge_type type) { return type == FOURGE_NVFP4 || is_fp8(type); }
+
+FOURGE_INLINE float global_scale_for(fourge_type type, float amax) {
+  if (type == FOURGE_NVFP4) return Nvfp4::global_scale(amax);
+  if (!is_fp8(type)) return Mxfp4::global_scale(amax);
+  return is_e5m2(type) ? Fp8Encoder<E5M2>::global_scale(amax) : Fp8Encoder<E4M3>::global_scale(amax);
 }
 
-template <class Format>
-struct Fp4Writer {
+// For the 4-bit and 8-bit types. A `Type` spares a kernel the others' code and registers.
+template <fourge_type Type = FOURGE_NONE>
+struct QuantizedWriter {
   fourge_tensor out;
   bool computes_row_scales;  // else the global scale is already in `out`
 
-  [[nodiscard]] FOURGE_DEVICE bool needs_peak() const { return computes_row_scales; }
+  [[nodiscard]] FOURGE_DEVICE fourge_type type() const { return Type == FOURGE_NONE ? out.type : Type; }
+  [[nodiscard]] FOURGE_DEVICE bool needs_peak() const {
+    return computes_row_scales && has_dynamic_scale(type());
+  }
   [[nodiscard]] FOURGE_DEVICE uint32_t peak(const Run& run) const { return run.finite_peak(); }
 
   [[nodiscard]] FOURGE_DEVICE float begin(Place at, uint32_t peak) const {
-    zero_padding_rows(out, at);
     if (!computes_row_scales) return global_scale(out, at.batch, at.row);
-    const float scale = Format::global_scale(float_of(peak));
+    const float scale = global_scale_for(type(), float_of(peak));
     store_row_scale(out, at, scale);
     return scale;
   }
 
   FOURGE_DEVICE void write(Place at, const Run& run, float global) const {
-    store_fp4(out, at, encode_fp4<Format>(run, out.block, global));
+    store_quantized(type(), out, at, run, global, columns_from(out, at) > 0);
   }
 };
 
 // w4a4's activations: quantized, and expanded again to bf16, which holds them exactly.
 template <class Format>
 struct W4a4Writer {
+  static constexpr fourge_type kType = std::is_same_v<Format, Nvfp4> ? FOURGE_NVFP4 : FOURGE_MXFP4;
+
   fourge_tensor out;
-  fourge_type format;
   int block;
   const float* input_scale;
 
-  [[nodiscard]] FOURGE_DEVICE bool needs_peak() const { return format == FOURGE_NVFP4; }
+  [[nodiscard]] FOURGE_DEVICE bool needs_peak() const { return kType == FOURGE_NVFP4; }
   [[nodiscard]] FOURGE_DEVICE uint32_t peak(const Run& run) const { return run.finite_peak(); }
 
   [[nodiscard]] FOURGE_DEVICE float begin(Place at, uint32_t peak) const {
@@ -108,7 +111,10 @@ struct W4a4Writer {
   }
 
   FOURGE_DEVICE void write(Place at, const Run& run, float global) const {
-    store_run(out, at, encode_fp4<Format>(run, block, global).decode(format));
+    const BlockScaling scaling = scale_block(kType, block, run, global);
+    Run rounded = Fp4Run::encode(run, scaling).decode();
+    rounded *= Format::Scale::decode(scaling.scale);
+    store_run(out, at, rounded);
   }
 };
 

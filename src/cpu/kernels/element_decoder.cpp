@@ -24,7 +24,7 @@ FOURGE_INLINE Floats values_in(Words words, int index) {
     for (int lane = 0; lane < kLanes; ++lane) {
       values[lane] = Element{static_cast<decltype(Element::bits)>(bits[lane])}.value();
     }
-    return bit_cast<Floats>(values);
+    return load<Floats>(&values);
   }
 }
 
@@ -63,7 +63,7 @@ void ElementDecoder::decode(int64_t first_run, int runs, Chunk& chunk) const {
       } else {
         read_elements(from, w.row_stride, lanes_, lanes.data());
       }
-      chunk.weights[column] = bit_cast<Floats>(lanes);
+      chunk.weights[column] = load<Floats>(&lanes);
     }
   });
   for (int column = count; column < runs * kRun; ++column) chunk.weights[column] = Floats{};

@@ -106,7 +106,7 @@ class LaneScales {
     std::array<uint32_t, kLanes> words;
 #pragma GCC unroll 1
     for (int lane = 0; lane < kLanes; ++lane) words[lane] = load<uint32_t>(tile + offsets_[lane]);
-    return bit_cast<Words>(words);
+    return load<Words>(&words);
   }
 
   template <class Scale, int kRunsPerBlock>

@@ -1,3 +1,6 @@
+add_library(fourge_planning OBJECT cost.cpp plan.cpp routes.cpp)
+target_link_libraries(fourge_planning PRIVATE fourge_settings)
+
 if(NOT FOURGE_GENERAL_ARCHITECTURES)
   target_sources(fourge PRIVATE absent.cpp)
   return()
@@ -12,12 +15,13 @@ function(fourge_add_kernels name architectures)
   target_link_libraries(fourge PRIVATE ${name})
 endfunction()
 
-fourge_add_kernels(fourge_general "${FOURGE_GENERAL_ARCHITECTURES}" rows/quantize.cu rows/scales.cu sm80/bf16.cu sm80/fp16.cu)
+fourge_add_kernels(fourge_general "${FOURGE_GENERAL_ARCHITECTURES}" rows/norm.cu rows/quantize.cu universal/product.cu rows/scales.cu sm80/bf16.cu sm80/fp16.cu)
 if(FOURGE_HOPPER)
   fourge_add_kernels(fourge_hopper 90a-real sm90/bf16.cu sm90/fp16.cu sm90/fp8.cu sm90/host.cpp)
 endif()
 
-target_sources(fourge PRIVATE backend.cpp cost.cpp plan.cpp routes.cpp runtime.cpp)
+target_sources(fourge PRIVATE backend.cpp runtime.cpp)
+target_link_libraries(fourge PRIVATE fourge_planning)
 target_compile_definitions(fourge PRIVATE FOURGE_HOPPER=$<BOOL:${FOURGE_HOPPER}>)
 # Static, so that the library loads on a machine with no toolkit or driver.
 target_link_libraries(fourge PRIVATE CUDA::cudart_static)

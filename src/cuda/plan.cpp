@@ -56,7 +56,7 @@ int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tens
     const int line = is_fp4(w.type) ? sm90::kPackedStep * 9 / 16 : sm90::kDenseStepBytes;
     return static_cast<int>(bytes / (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
   }
-  const int64_t running_rows = smaller<int64_t>(w.batches * w.rows, int64_t{device.sms} * config.rows * ceil_div(24, plan.splits));
+  const auto running_rows = smaller<int64_t>(w.batches * w.rows, int64_t{device.sms} * config.rows * ceil_div(24, plan.splits));
   return static_cast<int>(smaller<int64_t>(bytes / (running_rows * sm80::kStep * 9 / 16), steps_of(config, w)));
 }
 

@@ -35,7 +35,7 @@ struct Schedule {
     const uint32_t per_band = band * token_tiles;
     const uint32_t in_batch = index % per_batch;
     const uint32_t first_row = in_batch / per_band * band;
-    const uint32_t height = smaller<uint32_t>(band, row_tiles - first_row);
+    const auto height = smaller<uint32_t>(band, row_tiles - first_row);
     const uint32_t in_band = in_batch % per_band;
     return {static_cast<int>(index / per_batch), static_cast<int>(first_row + in_band % height),
             static_cast<int>(in_band / height)};

@@ -1,0 +1,132 @@
+#include "cuda/plan.hpp"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <random>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "common/error.hpp"
+
+namespace fourge::gpu {
+namespace {
+
+constexpr Device kH100{90, 132, 227 * 1024, 50 << 20, true};
+constexpr Device kRtx4090{89, 128, 99 * 1024, 72 << 20, false};
+
+// Planning reads no memory, so the tensors have none.
+fourge_linear_args call(int64_t m, int64_t n, int64_t k, fourge_precision precision = FOURGE_PRECISION_W4A16) {
+  fourge_linear_args args = fourge_linear_defaults();
+  args.x = fourge_matrix(FOURGE_BF16, m, k, nullptr);
+  args.w = fourge_matrix(FOURGE_NVFP4, n, k, nullptr);
+  args.out = {fourge_matrix(FOURGE_BF16, m, n, nullptr), FOURGE_BF16, 0};
+  args.precision = precision;
+  return args;
+}
+
+Family family_of(const Plan& plan) { return kConfigs.at(plan.config).family; }
+
+TEST(Plan, TakesEachRegimesKernel) {
+  const Plan decode = plan_product(kH100, call(1, 4096, 4096, FOURGE_PRECISION_W4A8));
+  EXPECT_EQ(family_of(decode), Family::kFew);
+  EXPECT_EQ(decode.workspace.bytes, 0);
+
+  const Plan prompt = plan_product(kH100, call(4000, 14336, 4096, FOURGE_PRECISION_W4A8));
+  EXPECT_EQ(kConfigs.at(prompt.config).tokens, 256);
+  EXPECT_EQ(prompt.operand, FOURGE_W4A8);
+
+  EXPECT_EQ(plan_product(kH100, call(4000, 14336, 4096)).preparation, Preparation::kNone);
+  EXPECT_EQ(family_of(plan_product(kH100, call(300, 130, 80))), Family::kGeneral);
+  EXPECT_EQ(family_of(plan_product(kRtx4090, call(4000, 14336, 4096))), Family::kGeneral);
+}
+
+TEST(Plan, SplitsKOfANarrowLayer) {
+  const Plan plan = plan_product(kH100, call(128, 2048, 28672, FOURGE_PRECISION_W4A8));
+  EXPECT_GT(plan.schedule.sharers, kH100.sms / 2);
+}
+
+TEST(Plan, NeedsNoWorkspaceThatGrowsWithTheWeights) {
+  for (const fourge_precision precision : {FOURGE_PRECISION_W4A16, FOURGE_PRECISION_W4A8, FOURGE_PRECISION_W4A4}) {
+    for (const int m : {1, 40, 300}) {
+      const size_t tokens = size_t{2} * m * 28672;
+      EXPECT_LT(plan_product(kH100, call(m, 131072, 28672, precision)).workspace.bytes, tokens + (18 << 20));
+    }
+  }
+}
+
+TEST(Plan, KeepsWithinACardsSharedMemory) {
+  fourge_linear_args args = call(16, 64, 28672);
+  args.config = "few16:16";
+  const Plan plan = plan_product(kRtx4090, args);
+  EXPECT_LE(plan.splits * sm80::team_bytes(kConfigs.at(plan.config)) + sm80::kTableBytes, kRtx4090.shared_bytes);
+}
+
+TEST(Plan, RefusesABadConfig) {
+  for (const char* config : {"wgmma64:", "wgmma64:0", "wgmma64:2x", "wgmma64:99999999999"}) {
+    fourge_linear_args args = call(64, 64, 64);
+    args.config = config;
+    EXPECT_THROW(plan_product(kH100, args), Error) << config;
+  }
+  fourge_linear_args args = call(64, 64, 80);
+  args.config = "wgmma64";
+  EXPECT_THROW(plan_product(kH100, args), Error);
+}
+
+struct Part {
+  int worker;
+  Work work;
+};
+
+using TileParts = std::map<std::tuple<int, int, int>, std::vector<Part>>;
+
+// Also checks that a worker publishes at most once, and before it waits for anyone.
+TileParts run(const Schedule& schedule) {
+  TileParts tiles;
+  for (int worker = 0; worker < schedule.workers; ++worker) {
+    WorkQueue queue(schedule, worker);
+    bool may_publish = true;
+    for (Work work{}; queue.next(work);) {
+      EXPECT_TRUE(work.finishes || may_publish);
+      may_publish = may_publish && work.finishes && work.parts == 0;
+      tiles[{work.tile.batch, work.tile.row_tile, work.tile.token_tile}].push_back({worker, work});
+    }
+  }
+  return tiles;
+}
+
+void expect_one_chain(const std::vector<Part>& parts, int steps) {
+  int step = 0;
+  int worker = parts.front().worker;
+  for (const Part& part : parts) {
+    EXPECT_EQ(std::tuple(part.worker, part.work.first_step), std::tuple(worker++, step));
+    EXPECT_GT(part.work.end_step, step);
+    step = part.work.end_step;
+    EXPECT_EQ(part.work.finishes, step == steps);
+  }
+  EXPECT_EQ(step, steps);
+  EXPECT_EQ(parts.back().work.parts + 1, parts.size());
+}
+
+TEST(Schedule, CoversEveryStepOfEveryTileOnce) {
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): seeded, to be repeatable
+  const auto up_to = [&](int most) { return std::uniform_int_distribution<int64_t>(1, most)(random); };
+  for (int trial = 0; trial < 400; ++trial) {
+    fourge_linear_args args = call(up_to(700), up_to(9000), 32 * up_to(400));
+    args.x.batches = args.w.batches = up_to(3);
+    const std::string config = (trial % 2 == 0 ? "wgmma64:" : "wgmma256:") + std::to_string(up_to(20));
+    args.config = config.c_str();
+    SCOPED_TRACE(trial);
+    const Plan plan = plan_product(kH100, args);
+    const Schedule& schedule = plan.schedule;
+    const TileParts tiles = run(schedule);
+    EXPECT_LE(schedule.workers * kConfigs.at(plan.config).cluster, kH100.sms);
+    EXPECT_EQ(tiles.size(), args.w.batches * schedule.row_tiles * schedule.token_tiles);
+    EXPECT_EQ(tiles.rbegin()->first, std::tuple(args.w.batches - 1, schedule.row_tiles - 1, schedule.token_tiles - 1));
+    for (const auto& [tile, parts] : tiles) expect_one_chain(parts, schedule.steps);
+  }
+}
+
+}  // namespace
+}  // namespace fourge::gpu

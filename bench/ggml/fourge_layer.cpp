@@ -36,7 +36,7 @@ class FourgeLayer final : public Layer {
   void prepare(const std::vector<float>& tokens) override {
     args_.x = input(tokens);
     results_.resize(args_.x.rows * args_.w.rows);
-    args_.out = fourge_matrix(FOURGE_FP32, args_.x.rows, args_.w.rows, results_.data());
+    args_.out.tensor = fourge_matrix(FOURGE_FP32, args_.x.rows, args_.w.rows, results_.data());
     fourge_plan plan{};
     check(fourge_linear_plan(&context_, &args_, &plan));
     workspace_ = allocate(plan.workspace_bytes);

@@ -43,7 +43,7 @@ TEST(LinearArguments, Pointers) {
   expect_linear_refuses("w.data is NULL", [](LinearCall& c) { c.w.data = nullptr; });
   expect_linear_refuses("w.scales is NULL", [](LinearCall& c) { c.w.scales = nullptr; });
   expect_linear_refuses("bias.data is NULL", [](LinearCall& c) { c.bias.data = nullptr; });
-  expect_linear_refuses("out.data is NULL", [](LinearCall& c) { c.out.data = nullptr; });
+  expect_linear_refuses("out.data is NULL", [](LinearCall& c) { c.out.tensor.data = nullptr; });
   expect_linear_refuses("aligned to 2", [](LinearCall& c) { c.x.data = static_cast<char*>(c.x.data) + 1; });
 }
 
@@ -51,25 +51,105 @@ TEST(LinearArguments, ShapesAndStrides) {
   expect_linear_refuses("linear: x has 62 columns, but w is [8, 64]",
                         [](LinearCall& c) { c.x.columns = 62; });
   expect_linear_refuses("multiple of 16", [](LinearCall& c) { c.x.columns = c.w.columns = 24; });
-  expect_linear_refuses("out is [2, 7]", [](LinearCall& c) { c.out.columns = 7; });
+  expect_linear_refuses("out is [2, 7]", [](LinearCall& c) { c.out.tensor.columns = 7; });
   expect_linear_refuses("bias has 9 values", [](LinearCall& c) { c.bias.columns = 9; });
   expect_linear_refuses("as many batches", [](LinearCall& c) { c.x.batches = 2; });
   expect_linear_refuses("must not be negative", [](LinearCall& c) { c.x.rows = -1; });
   expect_linear_refuses("limits", [](LinearCall& c) { c.x.rows = INT64_MAX; });
   expect_linear_refuses("x has strides", [](LinearCall& c) { c.x.row_stride = -64; });
   expect_linear_refuses("dense and row-major", [](LinearCall& c) { c.w.row_stride = 128; });
-  expect_linear_refuses("must not overlap", [](LinearCall& c) { c.out.row_stride = 4; });
+  expect_linear_refuses("must not overlap", [](LinearCall& c) { c.out.tensor.row_stride = 4; });
 }
 
 TEST(LinearArguments, TypesAndOptions) {
   static constexpr float kNegative = -1;
   expect_linear_refuses("x.type is 0", [](LinearCall& c) { c.x.type = FOURGE_NONE; });
-  expect_linear_refuses("w is bf16", [](LinearCall& c) { c.w.type = FOURGE_BF16; });
+  expect_linear_refuses("w is w4a8", [](LinearCall& c) { c.w.type = FOURGE_W4A8; });
   expect_linear_refuses("block is 32", [](LinearCall& c) { c.w.block = 32; });
   expect_linear_refuses("alpha is inf", [](LinearCall& c) { c.alpha = INFINITY; });
   expect_linear_refuses("input_scale is -1", [](LinearCall& c) { c.input_scale = &kNegative; });
   expect_linear_refuses("config is 'mmx'", [](LinearCall& c) { c.config = "mmx"; });
   expect_linear_refuses("config is 'portable:2'", [](LinearCall& c) { c.config = "portable:2"; });
+}
+
+TEST(LinearArguments, Gates) {
+  const auto gated = [](const std::function<void(LinearCall&)>& spoil) {
+    return [=](LinearCall& c) {
+      c.gate.enabled = 1;
+      c.out.tensor.columns = 4;
+      spoil(c);
+    };
+  };
+  expect_linear_refuses("gated_linear: out is [2, 8]", [](LinearCall& c) { c.gate.enabled = 1; });
+  expect_linear_refuses("interleave is 3", gated([](LinearCall& c) { c.gate.interleave = 3; }));
+  expect_linear_refuses("interleave is 128", gated([](LinearCall& c) { c.gate.interleave = 128; }));
+  expect_linear_refuses("multiple of 16", gated([](LinearCall& c) { c.gate.interleave = 8; }));
+  expect_linear_refuses("clamp is 0", gated([](LinearCall& c) { c.gate.clamp = 0; }));
+  expect_linear_refuses("gate_alpha is inf", gated([](LinearCall& c) { c.gate.alpha = INFINITY; }));
+  expect_linear_refuses("up_offset is inf", gated([](LinearCall& c) { c.gate.up_offset = INFINITY; }));
+  expect_linear_refuses("preactivation is [2, 4]",
+                        gated([](LinearCall& c) { c.preactivation = c.out.tensor; }));
+  expect_linear_refuses("only a gated product", [](LinearCall& c) { c.preactivation = c.out.tensor; });
+}
+
+TEST(LinearArguments, FusedInputsAndOutputs) {
+  static float zero = 0;
+  expect_linear_refuses("smooth is [1, 8]", [](LinearCall& c) { c.smooth = c.bias; });
+  expect_linear_refuses("residual is [1, 8]", [](LinearCall& c) { c.residual = c.bias; });
+  expect_linear_refuses("but residual is not", [](LinearCall& c) { c.residual_gate = c.bias; });
+  expect_linear_refuses("does not broadcast", [](LinearCall& c) {
+    c.residual = c.out.tensor;
+    c.residual_gate = c.x;
+  });
+  expect_linear_refuses("smooth it before", [](LinearCall& c) {
+    c.smooth = c.x;
+    c.smooth.rows = 1;
+    c.x.type = FOURGE_FP8;
+  });
+  expect_linear_refuses("multiple of 16", [](LinearCall& c) { c.out.tensor.type = FOURGE_W4A8; });
+  expect_linear_refuses("FOURGE_PER_ROW", [](LinearCall& c) { c.out.tensor.type = FOURGE_FP8; });
+  expect_linear_refuses("out_scale is 0", [](LinearCall& c) {
+    c.out.tensor.type = FOURGE_FP8;
+    c.out.tensor.global_scale = &zero;
+    c.out.global_scale_given = 1;
+  });
+}
+
+void expect_norm_refuses(const std::string& words, const std::function<void(fourge_norm_args&)>& spoil) {
+  const Tensor x = constant(FOURGE_BF16, {6, 32}, 3);
+  const Tensor out(FOURGE_FP32, {6, 32});
+  fourge_norm_args good = fourge_norm_defaults(FOURGE_LAYER_NORM);
+  good.x = x;
+  good.out.tensor = out;
+
+  fourge_norm_args bad = good;
+  spoil(bad);
+  expect_refusal(fourge_norm(&kCpu, &bad), words);
+  expect_untouched(out.storage);
+  EXPECT_OK(fourge_norm(&kCpu, &good));
+  EXPECT_EQ(out.values(), std::vector<double>(192, 0));
+}
+
+TEST(NormArguments, AreChecked) {
+  using Args = fourge_norm_args;
+  expect_norm_refuses("layer_norm: eps is -1", [](Args& a) { a.eps = -1; });
+  expect_norm_refuses("x is fp8", [](Args& a) { a.x.type = FOURGE_FP8; });
+  expect_norm_refuses("out is [6, 31]", [](Args& a) { a.out.tensor.columns = 31; });
+  expect_norm_refuses("weight is [6, 32]", [](Args& a) { a.weight = a.x; });
+  expect_norm_refuses("but residual is not", [](Args& a) { a.sum = a.x; });
+  expect_norm_refuses("sum is fp32, but x is bf16", [](Args& a) {
+    a.residual = a.x;
+    a.sum = a.out.tensor;
+  });
+  expect_norm_refuses("scale is [4, 32], which does not broadcast", [](Args& a) {
+    a.scale = a.x;
+    a.scale.rows = 4;
+  });
+  expect_norm_refuses("shift_table is fp8", [](Args& a) {
+    a.shift_table = a.x;
+    a.shift_table.type = FOURGE_FP8;
+  });
+  expect_refusal(fourge_norm(&kCpu, nullptr), "args is NULL");
 }
 
 TEST(LinearArguments, Context) {

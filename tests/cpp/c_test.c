@@ -24,19 +24,25 @@ int main(void) {
   good.x = fourge_matrix(FOURGE_FP32, 1, kColumns, x);
   good.w = fourge_matrix(FOURGE_NVFP4, 1, kColumns, codes);
   good.w.scales = scales;
-  good.out = fourge_matrix(FOURGE_FP32, 1, 1, &y);
+  good.out.tensor = fourge_matrix(FOURGE_FP32, 1, 1, &y);
 
-  fourge_linear_args bad[] = {good, good, good, good, good};
+  fourge_linear_args bad[] = {good, good, good, good, good, good};
+  fourge_norm_args bad_norm = fourge_norm_defaults((fourge_norm_kind)kNotAnEnum);
   bad[0].activation = (fourge_activation)kNotAnEnum;
   bad[1].precision = (fourge_precision)kNotAnEnum;
   bad[2].x.type = (fourge_type)kNotAnEnum;
   bad[3].bias.type = (fourge_type)kNotAnEnum;
   bad[4].w.global_scope = (fourge_scope)kNotAnEnum;
+  bad[5].out.tensor.type = FOURGE_FP8;
+  bad[5].out.rounding = (fourge_type)kNotAnEnum;
   const int refused = refuses(&context, &bad[0], "activation is -12345") &&
                       refuses(&context, &bad[1], "precision is -12345") &&
                       refuses(&context, &bad[2], "x.type is -12345") &&
                       refuses(&context, &bad[3], "bias.type is -12345") &&
-                      refuses(&context, &bad[4], "w.global_scope is -12345");
+                      refuses(&context, &bad[4], "w.global_scope is -12345") &&
+                      refuses(&context, &bad[5], "out.rounding is -12345") &&
+                      fourge_norm(&context, &bad_norm) == FOURGE_INVALID_ARGUMENT &&
+                      strstr(fourge_last_error(), "kind is -12345");
   const int untouched = y == -1;
   const int recovered = fourge_linear(&context, &good) == FOURGE_OK && y == 13;
   printf("refused %d, wrote nothing %d, next call works %d\n", refused, untouched, recovered);

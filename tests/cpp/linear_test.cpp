@@ -129,11 +129,47 @@ TEST_P(Linear, AppliesAlphaBiasAndActivation) {
 
 TEST_P(Linear, MultipliesQuantizedTokensAsTheyStand) {
   const Tensor w = random_weights(kNvfp4, {70, 352, 2});
-  for (const Format format : {kNvfp4, kMxfp4, kMxfp4By16, kW4a8}) {
+  for (const Format format : kAllFormats) {
     for (const int m : {1, 19}) {
       const Tensor x = quantized(gaussian(FOURGE_FP32, {m, 352, 2}), format, FOURGE_PER_ROW);
       EXPECT_LT(relative_error(product(x, w).values(), exact_product(x, w)), 1e-6) << "type " << format.type;
     }
+  }
+}
+
+TEST_P(Linear, MultipliesPlainAndEightBitWeightsExactly) {
+  for (const Layout layout : {Layout::kDense, Layout::kColumnMajor, Layout::kSpread}) {
+    for (const int k : {1, 37, 352}) {
+      std::vector<Tensor> weights;
+      for (const fourge_type type : {FOURGE_BF16, FOURGE_FP16, FOURGE_FP32}) {
+        weights.push_back(gaussian(type, {37, k, 2}, layout));
+      }
+      for (const Format format : kEightBitFormats) {
+        if (k % std::max(format.block, 1) != 0) continue;
+        weights.push_back(quantized(weights.front(), format, FOURGE_PER_ROW, 0, layout));
+      }
+      for (const int m : {2, 11}) {
+        const Tensor x = gaussian(FOURGE_FP32, {m, k, 2}, layout);
+        for (const Tensor& w : weights) {
+          EXPECT_LT(relative_error(product(x, w).values(), exact_product(x, w)), 1e-6)
+              << "type " << w.type << ", K " << k;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Linear, SmoothsTokensOfAnyWidth) {
+  for (const int k : {80, 16384 + 272}) {
+    const Tensor x = gaussian(FOURGE_FP32, {2, k});
+    const Tensor smooth = gaussian(FOURGE_FP32, {1, k});
+    const Tensor w = random_weights(kNvfp4, {32, k});
+    const Tensor out(FOURGE_FP32, {2, 32});
+    fourge_linear_args args = args_for(x, w, out);
+    args.smooth = smooth;
+    run_linear(args);
+    x.fill([&](int64_t row, int64_t column) { return x.at(row, column) * smooth.at(0, column); });
+    EXPECT_LT(relative_error(out.values(), expected_product(x, w)), bound());
   }
 }
 

@@ -62,6 +62,34 @@ Tensor varied(fourge_type type, Shape shape, Layout layout = Layout::kDense) {
   return x;
 }
 
+TEST(QuantizeToEightBits, FollowsTheDefinitionsInAnyLayout) {
+  const Tensor x = varied(FOURGE_FP32, {9, 352, 2});
+  for (const Format format : kEightBitFormats) {
+    for (const Layout layout : {Layout::kDense, Layout::kColumnMajor, Layout::kSpread}) {
+      const Tensor q = quantized(x, format, FOURGE_PER_ROW, 0, layout);
+      const reference::FloatFormat& element = q.element_format();
+      const auto largest = static_cast<float>(element.decode(element.largest));
+      const int64_t group = format.block == 0 ? x.columns : format.block;
+      const Tensor restored(FOURGE_FP32, {9, 352, 2});
+      EXPECT_OK(fourge_dequantize(&kCpu, &q, &restored));
+      for (int64_t at = 0; at < x.all_rows() * x.columns; at += group) {
+        const int64_t row = at / x.columns;
+        const int64_t first = at % x.columns;
+        double amax = 0;
+        for (int64_t i = first; i < first + group; ++i) amax = std::max(amax, std::abs(x.at(row, i)));
+        const auto scale = static_cast<float>(
+            format.block == 0 ? amax / largest : std::exp2(std::ceil(std::log2(amax / largest))));
+        ASSERT_EQ(q.global(row) * (format.block == 0 ? 1 : reference::e8m0(q.scale(row, first / group))),
+                  scale);
+        for (int64_t i = first; i < first + group; ++i) {
+          ASSERT_EQ(q.code(row, i), element.encode(static_cast<float>(x.at(row, i)) * (1 / scale)));
+          ASSERT_EQ(restored.at(row, i), static_cast<float>(q.at(row, i)));
+        }
+      }
+    }
+  }
+}
+
 class Quantize : public testing::TestWithParam<Format> {};
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Quantize, testing::Values(kNvfp4, kMxfp4, kMxfp4By16), [](const auto& info) {

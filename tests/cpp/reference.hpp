@@ -48,6 +48,7 @@ struct FloatFormat {
 
 inline constexpr FloatFormat kE2m1{2, 1, 7};
 inline constexpr FloatFormat kE4m3{4, 3, 0x7E};
+inline constexpr FloatFormat kE5m2{5, 2, 0x7B};
 inline constexpr FloatFormat kFp16{5, 10, 0x7BFF};
 inline constexpr FloatFormat kBf16{8, 7, 0x7F7F};
 

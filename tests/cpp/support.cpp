@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 #include <random>
 
@@ -22,8 +21,14 @@ fourge_tensor described(fourge_type type, Shape shape) {
   return tensor;
 }
 
-const reference::FloatFormat& half_format(fourge_type type) {
-  return type == FOURGE_BF16 ? reference::kBf16 : reference::kFp16;
+bool has_byte_codes(fourge_type type) {
+  return std::ranges::any_of(kEightBitFormats, [&](Format format) { return format.type == type; });
+}
+
+Tensor to_receive(Format format, const Tensor& x, fourge_scope scope, float given, Layout layout) {
+  Tensor out(format, {x.rows, x.columns, x.batches}, scope, layout);
+  for (int64_t row = 0; row < out.all_rows() && given != 0; ++row) out.global(row) = given;
+  return out;
 }
 
 }  // namespace
@@ -39,6 +44,12 @@ Buffer::Buffer(size_t size, size_t alignment) {
 }
 
 Tensor::Tensor(fourge_type plain, Shape shape, Layout layout) : fourge_tensor(described(plain, shape)) {
+  lay_out(layout);
+  storage = Buffer(batches * batch_stride * (plain == FOURGE_FP32 ? 4 : 2));
+  data = storage.data();
+}
+
+void Tensor::lay_out(Layout layout) {
   if (layout == Layout::kColumnMajor) {
     row_stride = 1;
     column_stride = rows;
@@ -47,17 +58,16 @@ Tensor::Tensor(fourge_type plain, Shape shape, Layout layout) : fourge_tensor(de
     row_stride = 2 * columns + 3;
     batch_stride = rows * row_stride + 5;
   }
-  storage = Buffer(batches * batch_stride * (plain == FOURGE_FP32 ? 4 : 2));
-  data = storage.data();
 }
 
-Tensor::Tensor(Format format, Shape shape, fourge_scope scope)
+Tensor::Tensor(Format format, Shape shape, fourge_scope scope, Layout layout)
     : fourge_tensor(described(format.type, shape)) {
   block = format.block;
   global_scope = scope;
   fourge_storage sizes{};
   EXPECT_OK(fourge_storage_of(FOURGE_CPU, this, &sizes));
-  storage = Buffer(all_rows() * sizes.row_bytes);
+  if (has_byte_codes(type)) lay_out(layout);
+  storage = Buffer(has_byte_codes(type) ? batches * batch_stride : all_rows() * sizes.row_bytes);
   scale_storage = Buffer(batches * sizes.scale_bytes);
   global_storage = Buffer(sizeof(float) * std::array{int64_t{1}, batches, all_rows()}.at(scope));
   data = storage.data();
@@ -74,7 +84,15 @@ float& Tensor::global(int64_t row) const {
   return global_scale[std::array{int64_t{0}, row / rows, row}.at(global_scope)];
 }
 
+const reference::FloatFormat& Tensor::element_format() const {
+  if (type == FOURGE_BF16) return reference::kBf16;
+  if (type == FOURGE_FP16) return reference::kFp16;
+  if (type == FOURGE_FP8_E5M2 || type == FOURGE_MXFP8_E5M2) return reference::kE5m2;
+  return has_byte_codes(type) ? reference::kE4m3 : reference::kE2m1;
+}
+
 uint32_t Tensor::code(int64_t row, int64_t column) const {
+  if (has_byte_codes(type)) return static_cast<const uint8_t*>(data)[index(row, column)];
   return static_cast<const uint8_t*>(data)[(row * columns + column) / 2] >> (column % 2 * 4) & 15U;
 }
 
@@ -87,7 +105,7 @@ void Tensor::set(int64_t row, int64_t column, double value) const {
     static_cast<float*>(data)[index(row, column)] = static_cast<float>(value);
     return;
   }
-  const reference::FloatFormat& format = half_format(type);
+  const reference::FloatFormat& format = element_format();
   const uint32_t special = format.largest + (std::isnan(value) ? 2 : 1);
   static_cast<uint16_t*>(data)[index(row, column)] = std::isfinite(value) ? format.encode(value) : special;
 }
@@ -100,9 +118,10 @@ void Tensor::fill(const std::function<double(int64_t, int64_t)>& value) const {
 
 double Tensor::at(int64_t row, int64_t column) const {
   if (type == FOURGE_FP32) return static_cast<const float*>(data)[index(row, column)];
-  if (block == 0) return half_format(type).decode(static_cast<const uint16_t*>(data)[index(row, column)]);
-  return reference::kE2m1.decode(code(row, column)) *
-         reference::block_scale(type, scale(row, column / block)) * global(row);
+  if (type == FOURGE_BF16 || type == FOURGE_FP16)
+    return element_format().decode(static_cast<const uint16_t*>(data)[index(row, column)]);
+  const double block_scale = block == 0 ? 1 : reference::block_scale(type, scale(row, column / block));
+  return element_format().decode(code(row, column)) * block_scale * global(row);
 }
 
 std::vector<double> Tensor::values() const {
@@ -153,19 +172,40 @@ Tensor random_weights(Format format, Shape shape, fourge_scope scope) {
   return w;
 }
 
-Tensor quantized(const Tensor& x, Format format, fourge_scope scope, float given) {
-  Tensor out(format, {x.rows, x.columns, x.batches}, scope);
-  for (int64_t row = 0; row < out.all_rows() && given != 0; ++row) out.global(row) = given;
+Tensor quantized(const Tensor& x, Format format, fourge_scope scope, float given, Layout layout) {
+  Tensor out = to_receive(format, x, scope, given, layout);
   const fourge_quantize_args args{x, out, given != 0 ? 1 : 0};
   EXPECT_OK(fourge_quantize(&kCpu, &args));
   return out;
+}
+
+void expect_staged_bytes(const Tensor& plain, const std::function<void(const fourge_output&)>& write) {
+  for (const Format format : kAllFormats) {
+    for (const bool given : {false, true}) {
+      if (plain.columns % (format.type == FOURGE_W4A8 ? 16 : std::max(format.block, 1)) != 0) continue;
+      if (given && format.type == FOURGE_W4A8) continue;
+      SCOPED_TRACE(testing::Message() << "type " << format.type << ", given " << given);
+      const Layout layout = given ? Layout::kColumnMajor : Layout::kDense;
+      const Tensor fused = to_receive(format, plain, FOURGE_PER_ROW, 0, layout);
+      const Tensor staged = to_receive(format, plain, FOURGE_PER_ROW, 0, layout);
+      for (int64_t row = 0; given && row < plain.all_rows(); ++row) {
+        fused.global(row) = staged.global(row) = 0.01F * static_cast<float>(1 + row % 5);
+      }
+      write({fused, plain.type, given ? 1 : 0});
+      const fourge_quantize_args args{plain, staged, given ? 1 : 0};
+      EXPECT_OK(fourge_quantize(&kCpu, &args));
+      EXPECT_EQ(fused.storage.copy(), staged.storage.copy());
+      EXPECT_EQ(fused.scale_storage.copy(), staged.scale_storage.copy());
+      EXPECT_EQ(fused.global_storage.copy(), staged.global_storage.copy());
+    }
+  }
 }
 
 fourge_linear_args linear_args(const Tensor& x, const Tensor& w, const Tensor& out) {
   fourge_linear_args args = fourge_linear_defaults();
   args.x = x;
   args.w = w;
-  args.out = out;
+  args.out.tensor = out;
   return args;
 }
 

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <span>
@@ -45,6 +46,13 @@ inline constexpr Format kNvfp4{FOURGE_NVFP4, 16};
 inline constexpr Format kMxfp4{FOURGE_MXFP4, 32};
 inline constexpr Format kMxfp4By16{FOURGE_MXFP4, 16};
 inline constexpr Format kW4a8{FOURGE_W4A8, 0};
+inline constexpr Format kFp8{FOURGE_FP8, 0};
+inline constexpr Format kFp8E5m2{FOURGE_FP8_E5M2, 0};
+inline constexpr Format kMxfp8{FOURGE_MXFP8, 32};
+inline constexpr Format kMxfp8E5m2{FOURGE_MXFP8_E5M2, 32};
+inline constexpr std::array kEightBitFormats = {kFp8, kFp8E5m2, kMxfp8, kMxfp8E5m2};
+inline constexpr std::array kAllFormats = {kNvfp4, kMxfp4,   kMxfp4By16, kW4a8,
+                                           kFp8,   kFp8E5m2, kMxfp8,     kMxfp8E5m2};
 
 enum class Layout { kDense, kColumnMajor, kSpread };
 
@@ -53,11 +61,13 @@ struct Tensor : fourge_tensor {
   Buffer storage, scale_storage, global_storage;
 
   Tensor(fourge_type plain, Shape shape, Layout layout = Layout::kDense);
-  Tensor(Format format, Shape shape, fourge_scope scope = FOURGE_PER_TENSOR);
+  // Only 8-bit codes have a choice of layout.
+  Tensor(Format format, Shape shape, fourge_scope scope = FOURGE_PER_TENSOR, Layout layout = Layout::kDense);
 
   [[nodiscard]] int64_t all_rows() const { return batches * rows; }
   [[nodiscard]] uint8_t& scale(int64_t row, int64_t block_index) const;
   [[nodiscard]] float& global(int64_t row) const;
+  [[nodiscard]] const reference::FloatFormat& element_format() const;
   [[nodiscard]] uint32_t code(int64_t row, int64_t column) const;
 
   // Rounds to the plain type.
@@ -68,6 +78,7 @@ struct Tensor : fourge_tensor {
   [[nodiscard]] std::vector<double> values() const;
 
  private:
+  void lay_out(Layout layout);
   [[nodiscard]] int64_t index(int64_t row, int64_t column) const;
 };
 
@@ -78,7 +89,11 @@ Tensor uniform_weights(Format format, Shape shape, uint8_t code, uint8_t scale);
 // Random codes, scales over several binades, and another global scale for each row or batch.
 Tensor random_weights(Format format, Shape shape, fourge_scope scope = FOURGE_PER_ROW);
 // `given` is every global scale, or zero to compute them.
-Tensor quantized(const Tensor& x, Format format, fourge_scope scope, float given = 0);
+Tensor quantized(const Tensor& x, Format format, fourge_scope scope, float given = 0,
+                 Layout layout = Layout::kDense);
+// Has `write` fill a quantized output of every format, with and without given scales. Each must hold
+// the bytes that quantizing `plain` gives.
+void expect_staged_bytes(const Tensor& plain, const std::function<void(const fourge_output&)>& write);
 
 fourge_linear_args linear_args(const Tensor& x, const Tensor& w, const Tensor& out);
 // With a workspace of just the planned size.

@@ -147,7 +147,7 @@ FOURGE_DEVICE void store_quantized(fourge_type type, const fourge_tensor& t, Pla
     if (!scaling.usable) codes = {};
     codes.store(t, at, columns_from(t, at));
   }
-  if (!is_fp8(type)) store_block_scale(t, at, scaling.scale);
+  if (!is_fp8(type)) store_block_scale(t, at, block_shift(type, t), scaling.scale);
 }
 
 FOURGE_DEVICE void store_row_scale(const fourge_tensor& out, Place at, float scale) {
@@ -204,7 +204,7 @@ struct QuantizedRun {
     } else {
       run.codes = t.type == FOURGE_W4A8 ? load_w4a8(t, at) : EightBitRun::load(t, at);
     }
-    if (has_block_scales(t.type)) run.scale = *scale_address(t, at);
+    if (has_block_scales(t.type)) run.scale = *scale_address(t, at, block_shift(t.type, t));
     return run;
   }
 

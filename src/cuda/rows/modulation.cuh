@@ -14,7 +14,8 @@ struct Affine {
 class Modulation {
  public:
   // In this order the terms give ((n x weight + bias) x (1 + scales) + shifts) x smooth.
-  explicit Modulation(const fourge_norm_args& args) : rows_(args.x.rows), group_rows_(args.x.rows) {
+  explicit Modulation(const fourge_norm_args& args)
+      : rows_(args.x.rows), columns_(args.x.columns), group_rows_(args.x.rows) {
     add(args.x, args.scale, Role::kScale);
     add(args.x, args.scale_table, Role::kScale);
     add(args.x, args.bias, Role::kBias);
@@ -49,6 +50,7 @@ class Modulation {
       if (role == Role::kWeight || role == Role::kSmooth) factor *= values;
       if (role == Role::kSmooth) offset *= values;
     }
+    factor.zero_from(columns_ - at.column);  // writers take zeros past the row's end
     return affine;
   }
 
@@ -88,6 +90,7 @@ class Modulation {
   Term terms_[7]{};
   int count_ = 0;
   uint32_t rows_;
+  int columns_;
   int64_t group_rows_;
 };
 

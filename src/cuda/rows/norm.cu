@@ -9,27 +9,31 @@
 namespace fourge::gpu {
 namespace {
 
-FOURGE_DEVICE float sum_of(const Run& run) {
-  float halves[2] = {run[0], run[1]};
+// A run's sum, and its sum of squares.
+FOURGE_DEVICE float2 sums_of(const Run& run) {
+  float2 sums{run[0], __fmul_rn(run[0], run[0])};
 #pragma unroll
-  for (int i = 2; i < kRun; ++i) halves[i % 2] = __fadd_rn(halves[i % 2], run[i]);
-  return __fadd_rn(halves[0], halves[1]);
+  for (int i = 1; i < kRun; ++i) sums = {__fadd_rn(sums.x, run[i]), fmaf(run[i], run[i], sums.y)};
+  return sums;
 }
 
-FOURGE_DEVICE float sum_of_squares(const Run& run) {
-  float halves[2] = {};
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) halves[i % 2] = fmaf(run[i], run[i], halves[i % 2]);
-  return __fadd_rn(halves[0], halves[1]);
-}
+// One pass gives both, but the variance is accurate only while the mean is no larger than the deviation.
+// Otherwise the mean is taken away and the row measured again; a second time removes that mean's error.
+struct Moments {
+  static constexpr int kMostCenterings = 2;
+
+  float mean, variance;
+
+  [[nodiscard]] FOURGE_DEVICE bool accurate() const {
+    return __fmul_rn(mean, mean) <= variance && variance <= kLargestFloat;
+  }
+};
 
 // The steps that both kernels take.
 struct Norm {
   fourge_tensor x, residual, sum;
   Modulation modulation;
-  // How often the mean is taken away. Sums of 16-bit values near a large mean are exact; those of fp32
-  // values are not, and a second round removes their error.
-  int centerings;
+  bool keeps_mean;
   float eps;
   float width, inverse_width;
   fourge_type rounding;  // fp32 for a plain output, whose store rounds
@@ -39,9 +43,7 @@ struct Norm {
         residual(args.residual),
         sum(args.sum),
         modulation(args),
-        centerings(args.kind == FOURGE_RMS_NORM ? 0
-                   : x.type == FOURGE_FP32      ? 2
-                                                : 1),
+        keeps_mean(args.kind == FOURGE_RMS_NORM),
         eps(args.eps),
         width(static_cast<float>(larger<int64_t>(x.columns, 1))),
         inverse_width(1 / width),
@@ -53,22 +55,24 @@ struct Norm {
     if (sum.type != FOURGE_NONE) store_run(sum, at, run);
   }
 
-  // A true division, so that a constant row's mean is its value.
-  [[nodiscard]] FOURGE_DEVICE float mean(float total) const { return __fdiv_rn(total, width); }
+  [[nodiscard]] FOURGE_DEVICE Moments moments(float2 sums) const {
+    // The quotient is corrected once, so that a constant row's mean is its value.
+    const float rough = __fmul_rn(sums.x, inverse_width);
+    const float mean = keeps_mean ? 0 : fmaf(fmaf(-rough, width, sums.x), inverse_width, rough);
+    return {mean, fmaf(-mean, mean, __fmul_rn(sums.y, inverse_width))};
+  }
 
   FOURGE_DEVICE void center(Place at, Run& run, float mean) const {
     run -= mean;
     run.zero_from(columns_from(x, at));
   }
 
-  [[nodiscard]] FOURGE_DEVICE float inverse_deviation(float squares) const {
-    return rsqrtf(fmaf(squares, inverse_width, eps));
-  }
-
-  FOURGE_DEVICE void finish(Run& run, float inverse_deviation, const Affine& affine) const {
+  FOURGE_DEVICE void finish(Run& run, Moments moments, const Affine& affine) const {
+    const float factor = rsqrtf(__fadd_rn(fabsf(moments.variance), eps));
+    const float offset = __fmul_rn(-moments.mean, factor);
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
-      run[i] = fmaf(__fmul_rn(run[i], inverse_deviation), affine.factor[i], affine.offset[i]);
+      run[i] = fmaf(fmaf(run[i], factor, offset), affine.factor[i], affine.offset[i]);
     round_run(rounding, run);
   }
 };
@@ -91,9 +95,13 @@ struct HeldNorm : Norm {
       if (threadIdx.x == 0 && at.row + 1 < x.rows) prefetch_row(residual, {at.batch, at.row + 1, 0});
       add_residual(at, run);
     }
+    Moments found = moments(reducer.sums(sums_of(run)));
 #pragma unroll 1
-    for (int i = 0; i < centerings; ++i) center(at, run, mean(reducer.sum(sum_of(run))));
-    finish(run, inverse_deviation(reducer.sum(sum_of_squares(run))), affine);
+    for (int i = 0; !found.accurate() && i < Moments::kMostCenterings; ++i) {
+      center(at, run, found.mean);
+      found = moments(reducer.sums(sums_of(run)));
+    }
+    finish(run, found, affine);
   }
 };
 
@@ -103,30 +111,25 @@ class WideRow {
  public:
   FOURGE_DEVICE WideRow(const Norm& norm, Place first, BlockReducer& reducer) : norm_(norm) {
 #pragma unroll 1
-    for (int step = 0; step <= norm.centerings; ++step) {
-      const bool last = step == norm.centerings;
-      float total = 0;
+    for (int i = 0;; ++i) {
+      float2 total{};
 #pragma unroll 1
       for (Place at = first; at.column < norm.x.columns; at.column += blockDim.x * kRun) {
-        const Run run = centered(at);
-        total = __fadd_rn(total, last ? sum_of_squares(run) : sum_of(run));
+        const float2 sums = sums_of(centered(at));
+        total = {__fadd_rn(total.x, sums.x), __fadd_rn(total.y, sums.y)};
       }
-      total = reducer.sum(total);
+      moments_ = norm.moments(reducer.sums(total));
       summed_ = norm.sum.type != FOURGE_NONE;
-      if (last) {
-        inverse_deviation_ = norm.inverse_deviation(total);
-      } else if (step == 0) {
-        mean_ = norm.mean(total);
-      } else {
-        mean_error_ = norm.mean(total);
-      }
+      if (moments_.accurate() || i == Moments::kMostCenterings) return;
+      mean_error_ = i == 0 ? 0 : moments_.mean;
+      mean_ = i == 0 ? moments_.mean : mean_;
     }
   }
 
   [[nodiscard]] FOURGE_DEVICE Run load(Place at) const {
     const Affine affine = norm_.modulation.affine(at);
     Run run = centered(at);
-    norm_.finish(run, inverse_deviation_, affine);
+    norm_.finish(run, moments_, affine);
     return run;
   }
 
@@ -141,7 +144,8 @@ class WideRow {
 
   const Norm& norm_;
   bool summed_ = false;  // `sum` is written, and may have replaced x or the residual
-  float mean_ = 0, mean_error_ = 0, inverse_deviation_ = 0;
+  float mean_ = 0, mean_error_ = 0;
+  Moments moments_;
 };
 
 struct WideNorm : Norm {

@@ -10,47 +10,53 @@ class BlockReducer {
  public:
   // The slots of warps that do not exist stay zero.
   FOURGE_DEVICE BlockReducer() {
-    if (threadIdx.x < kWarp && threadIdx.x >= blockDim.x / kWarp)
-      slots()[threadIdx.x] = slots()[kWarp + threadIdx.x] = 0;
+    __shared__ __align__(2 * kSetBytes) uint32_t sets[2][2][kWarp];
+    if (threadIdx.x < kWarp && threadIdx.x >= blockDim.x / kWarp) {
+      for (auto& set : sets) set[0][threadIdx.x] = set[1][threadIdx.x] = 0;
+    }
+    slot_ = shared_address(&sets[0][lane_index() / kHalfWarp][threadIdx.x / kWarp]);
+    pin(slot_);
   }
 
   FOURGE_DEVICE uint32_t largest(uint32_t value) {
-    return __reduce_max_sync(kAllLanes, share(__reduce_max_sync(kAllLanes, value))[lane_index()]);
+    const uint32_t slots = share(__reduce_max_sync(kAllLanes, value));
+    return __reduce_max_sync(kAllLanes, read_shared<uint32_t>(slots + 4 * lane_index()));
   }
 
-  FOURGE_DEVICE float sum(float value) {
+  // Each half of a warp works on one of the two sums.
+  FOURGE_DEVICE float2 sums(float2 values) {
+    const bool upper = (slot_ & kSetBytes / 2) != 0;
+    float total = __fadd_rn(upper ? values.y : values.x,
+                            __shfl_xor_sync(kAllLanes, upper ? values.x : values.y, kHalfWarp));
 #pragma unroll
-    for (int apart = kWarp / 2; apart > 0; apart /= 2)
-      value = __fadd_rn(value, __shfl_xor_sync(kAllLanes, value, apart));
-    const auto* fours = reinterpret_cast<const uint4*>(share(bits_of(value)));
-    float total = sum_of(fours[0]) + sum_of(fours[1]);
-    if (blockDim.x > 8 * kWarp) {
-#pragma unroll
-      for (int i = 2; i < kWarp / 4; ++i) total += sum_of(fours[i]);
-    }
-    return total;
+    for (int apart = kHalfWarp / 2; apart > 0; apart /= 2) total += __shfl_xor_sync(kAllLanes, total, apart);
+    const uint32_t slots = share(bits_of(total));
+    total = sum_of_eight(slots);
+    if (blockDim.x > 8 * kWarp)
+      total += sum_of_eight(slots + 32) + sum_of_eight(slots + 64) + sum_of_eight(slots + 96);
+    return {__shfl_sync(kAllLanes, total, 0), __shfl_sync(kAllLanes, total, kHalfWarp)};
   }
 
  private:
-  static FOURGE_DEVICE uint32_t* slots() {
-    __shared__ __align__(16) uint32_t memory[2 * kWarp];
-    return memory;
+  static constexpr int kHalfWarp = kWarp / 2;
+  static constexpr uint32_t kSetBytes = 2 * kWarp * sizeof(uint32_t);
+
+  static FOURGE_DEVICE float sum_of_eight(uint32_t address) {
+    const float4 a = read_shared<float4>(address);
+    const float4 b = read_shared<float4>(address + sizeof(float4));
+    return ((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w));
   }
 
-  static FOURGE_DEVICE float sum_of(uint4 bits) {
-    return (float_of(bits.x) + float_of(bits.y)) + (float_of(bits.z) + float_of(bits.w));
-  }
-
-  // Two sets of slots take turns: a warp can be only one barrier ahead of those still reading.
-  FOURGE_DEVICE const uint32_t* share(uint32_t of_warp) {
-    turn_ ^= kWarp;
-    uint32_t* set = slots() + turn_;
-    if (lane_index() == 0) set[threadIdx.x / kWarp] = of_warp;
+  // Returns where every warp's value is, for this half of the lanes. Two sets of slots take turns: a
+  // warp can be only one barrier ahead of those still reading.
+  FOURGE_DEVICE uint32_t share(uint32_t of_half_warp) {
+    slot_ ^= kSetBytes;
+    if (threadIdx.x % kHalfWarp == 0) *static_cast<uint32_t*>(__cvta_shared_to_generic(slot_)) = of_half_warp;
     __syncthreads();
-    return set;
+    return slot_ & -(kSetBytes / 2);
   }
 
-  uint32_t turn_ = 0;
+  uint32_t slot_;  // the shared address that this half of a warp wrote last
 };
 
 }  // namespace fourge::gpu

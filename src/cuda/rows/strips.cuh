@@ -65,13 +65,16 @@ __global__ void __launch_bounds__(Transform::kMaxThreads, 1)
   wait_for_earlier_kernels();
 
   StripReader reader(x, at, job.aligned_sixteen_bit);
+  const bool scaled_by_row = job.writer.out.global_scope == FOURGE_PER_ROW;
+  float scale = scaled_by_row ? 0 : job.writer.begin(at, 0);
   const auto columns = job.transform.columns(at);
 #pragma unroll 1
   for (; at.row <= last; ++at.row) {
     Run run = reader.read(at, at.row == last);
     job.transform.apply(at, run, columns, reducer);
-    const uint32_t peak = job.writer.needs_peak() ? reducer.largest(job.writer.peak(run)) : 0;
-    job.writer.write(at, run, job.writer.begin(at, peak));
+    if (scaled_by_row)
+      scale = job.writer.begin(at, job.writer.needs_peak() ? reducer.largest(job.writer.peak(run)) : 0);
+    job.writer.write(at, run, scale);
   }
 }
 

@@ -1,4 +1,5 @@
 // What the row-wise kernels can write. A Writer has:
+//   out                the tensor that it writes
 //   needs_peak()       whether the row's scale depends on its values
 //   peak(run)          a run's share of that
 //   begin(at, peak)    returns the row's scale, and stores whatever belongs to the whole row

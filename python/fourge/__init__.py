@@ -3,19 +3,27 @@
 from fourge import nn
 from fourge._library import native as _native
 from fourge.conversion import ConversionReport, convert
-from fourge.functional import linear, linear_configs
+from fourge.functional import gated_linear, linear
+from fourge.norms import layer_norm, rms_norm
+from fourge.plans import Plan, linear_configs, plan_gated_linear, plan_linear
 from fourge.qtensor import QTensor, cat, quantize, stack
 
 __version__: str = _native.fourge_version().decode()
 
 __all__ = [
     "ConversionReport",
+    "Plan",
     "QTensor",
     "cat",
     "convert",
+    "gated_linear",
+    "layer_norm",
     "linear",
     "linear_configs",
     "nn",
+    "plan_gated_linear",
+    "plan_linear",
     "quantize",
+    "rms_norm",
     "stack",
 ]

@@ -43,7 +43,9 @@ def call(operator: Callable[..., Any], *arguments: Any) -> Any:
         if torch.is_grad_enabled():
             inputs = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
             if inputs:
-                return _NoGradient.apply(lambda: operator(*arguments), *inputs)
+                with torch.no_grad():
+                    result = operator(*arguments)
+                return None if result is None else _NoGradient.apply(lambda: result, *inputs)
         return operator(*arguments)
     except RuntimeError as error:
         # The stable ABI has no ValueError, and newer PyTorch turns std::invalid_argument into this.

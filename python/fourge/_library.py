@@ -2,6 +2,7 @@
 
 import ctypes
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,8 +21,25 @@ check_scales_op = torch.ops.fourge.check_scales.default
 dequantize_op = torch.ops.fourge.dequantize.default
 linear_op = torch.ops.fourge.linear.default
 linear_scales_op = torch.ops.fourge.linear_scales.default
+plan_linear_op = torch.ops.fourge.plan_linear.default
 quantize_op = torch.ops.fourge.quantize.default
 tile_scales_op = torch.ops.fourge.tile_scales.default
+
+
+class Variants(NamedTuple):
+    """A fused operation's operators. They take the same arguments, and differ in what they return."""
+
+    plain: Any
+    quantized: Any
+    into: Any
+
+
+def _variants(name: str) -> Variants:
+    return Variants(*(getattr(torch.ops.fourge, name + end).default for end in ("", "_quantized", "_into")))
+
+
+fused_linear_ops = _variants("fused_linear")
+norm_ops = _variants("norm")
 
 
 def device_number(device: torch.device) -> int:

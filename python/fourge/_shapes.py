@@ -1,19 +1,24 @@
 """Fake kernels: the shapes of the operators' results, for torch.compile and the meta device."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.library import register_fake
 
-from fourge._library import device_number, native
+from fourge._library import device_number, fused_linear_ops, linear_op, native, norm_ops
+
+EIGHT_BIT = ("mxfp8", "fp8")
 
 
 def columns_of(codes: Tensor, format: str, block: int) -> int:
     """K, from the bytes that hold a row. The block of w4a8 is its whole row."""
-    return block if format == "w4a8" else 2 * codes.shape[-1]
+    if format == "w4a8":
+        return block
+    return codes.shape[-1] if format in EIGHT_BIT else 2 * codes.shape[-1]
 
 
 def matrices_of(shape: Sequence[int], stacked: bool) -> tuple[tuple[int, ...], int]:
@@ -26,29 +31,48 @@ def tiled_bytes(rows: int, blocks: int) -> int:
     return (rows + 127) // 128 * ((blocks + 3) // 4) * 512
 
 
-def _check_devices(operation: str, x: Tensor, **others: Tensor | None) -> None:
+def _check_devices(operation: str, arguments: dict[str, Any]) -> None:
     # One meta tensor sends a call here, which would otherwise return uninitialized memory.
-    for name, tensor in others.items():
-        if tensor is not None and tensor.device != x.device:
-            raise ValueError(f"{operation}: {name} is on {tensor.device}, but x is on {x.device}")
+    device = arguments["x"].device
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and value.device != device:
+            raise ValueError(f"{operation}: {name} is on {value.device}, but x is on {device}")
+
+
+def _quantized(
+    like: Tensor,
+    shape: Sequence[int],
+    format: str,
+    block: int,
+    *,
+    stacked: bool,
+    scale: str,
+    e5m2: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, scales and the computed global scale, which is "given", "per_row" or "per_matrix"."""
+    stack, rows = matrices_of(shape, stacked)
+    scale_bytes = 0 if format in ("w4a8", "fp8") else tiled_bytes(rows, shape[-1] // block)
+    if format == "w4a8":
+        row_bytes, dtype = native.fourge_torch_w4a8_row_bytes(device_number(like.device), block), torch.uint8
+    elif format in EIGHT_BIT:
+        row_bytes, dtype = shape[-1], torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn
+    else:
+        row_bytes, dtype = shape[-1] // 2, torch.uint8
+    computed = {"given": (0,), "per_row": (*stack, rows), "per_matrix": stack}[scale]
+    return (
+        like.new_empty((*shape[:-1], row_bytes), dtype=dtype),
+        like.new_empty((*stack, scale_bytes), dtype=torch.uint8),
+        like.new_empty(computed, dtype=torch.float32),
+    )
 
 
 @register_fake("fourge::quantize")
 def _quantize(
-    x: Tensor, format: str, block: int, global_scale: Tensor | None, stacked: bool, per_row: bool
+    x: Tensor, format: str, block: int, global_scale: Tensor | None, stacked: bool, per_row: bool, e5m2: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _check_devices("quantize", x, global_scale=global_scale)
-    stack, rows = matrices_of(x.shape, stacked)
-    if format == "w4a8":
-        row_bytes, scale_bytes = native.fourge_torch_w4a8_row_bytes(device_number(x.device), block), 0
-    else:
-        row_bytes, scale_bytes = x.shape[-1] // 2, tiled_bytes(rows, x.shape[-1] // block)
-    computed = (*stack, rows) if per_row else stack
-    return (
-        x.new_empty((*x.shape[:-1], row_bytes), dtype=torch.uint8),
-        x.new_empty((*stack, scale_bytes), dtype=torch.uint8),
-        x.new_empty(computed if global_scale is None else (0,), dtype=torch.float32),
-    )
+    _check_devices("quantize", {"x": x, "global_scale": global_scale})
+    scale = "given" if global_scale is not None else "per_row" if per_row else "per_matrix"
+    return _quantized(x, x.shape, format, block, stacked=stacked, scale=scale, e5m2=e5m2)
 
 
 @register_fake("fourge::dequantize")
@@ -69,12 +93,39 @@ def _linear_scales(codes: Tensor, _scales: Tensor, _global_scale: Tensor, format
     return codes.new_empty((*codes.shape[:-1], columns_of(codes, format, block) // block))
 
 
-@register_fake("fourge::linear")
-def _linear(*arguments: Any) -> Tensor:
-    x, _, _, x_format, _ = arguments[:5]
-    w = arguments[5]
-    bias, _, _, _, input_scale, out_dtype, _ = arguments[10:]
-    _check_devices("linear", x, w=w, bias=bias, input_scale=input_scale)
-    dtype = out_dtype or (x.dtype if x_format is None else torch.bfloat16)
-    result: Tensor = x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=dtype)
-    return result
+# The Python function, and its result's shape, type and whether it is a stack.
+_Outline = tuple[str, Sequence[int], torch.dtype, bool]
+
+
+def _outline_product(given: dict[str, Any]) -> _Outline:
+    x, w, gated = given["x"], given["w"], given.get("gated")
+    shape = (*x.shape[:-1], w.shape[-2] // 2 if gated else w.shape[-2])
+    dtype = given["out_dtype"] or (x.dtype if given["x_format"] is None else torch.bfloat16)
+    return "gated_linear" if gated else "linear", shape, dtype, w.dim() == 3
+
+
+def _outline_norm(given: dict[str, Any]) -> _Outline:
+    return "rms_norm" if given["rms"] else "layer_norm", given["x"].shape, given["x"].dtype, False
+
+
+def _result(operator: Any, outline: Callable[[dict[str, Any]], _Outline], *arguments: Any) -> Any:
+    given = dict(zip((argument.name for argument in operator._schema.arguments), arguments, strict=True))
+    operation, shape, dtype, stacked = outline(given)
+    _check_devices(operation, given)
+    if given.get("out") is not None:
+        return None
+    if given.get("out_format") is None:
+        return given["x"].new_empty(shape, dtype=dtype)
+    scale = "per_row" if given["out_scale"] is None else "given"
+    return _quantized(
+        given["x"], shape, given["out_format"], given["out_block"], stacked=stacked, scale=scale
+    )
+
+
+def _register(operators: Sequence[Any], outline: Callable[[dict[str, Any]], _Outline]) -> None:
+    for operator in operators:
+        register_fake(operator)(functools.partial(_result, operator, outline))
+
+
+_register([linear_op, *fused_linear_ops], _outline_product)
+_register(norm_ops, _outline_norm)

@@ -1,60 +1,120 @@
-"""The fused operations. Their arguments are checked in C++, so that a call costs little here."""
+"""The fused products. Their arguments are checked in C++, so that a call costs little here."""
 
-import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fourge._call import call
-from fourge._library import device_number, linear_op, native
-from fourge._scales import scale_tensor
+from fourge._library import fused_linear_ops, linear_op
+from fourge._product import NO_GATE, gate_arguments, new_preactivation, product_arguments
+from fourge._result import deliver
 from fourge.qtensor import QTensor, as_operand
-
-_AUTOCAST_INPUTS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def linear(
     x: Tensor | QTensor,
-    w: QTensor,
+    w: Tensor | QTensor,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
     alpha: float = 1.0,
     precision: str = "w4a16",
     input_scale: Tensor | float | None = None,
+    smooth: Tensor | None = None,
+    residual: Tensor | None = None,
+    residual_gate: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+    out_scale: Tensor | float | None = None,
+    amax: Tensor | None = None,
+    out: Tensor | QTensor | None = None,
     config: str | None = None,
-) -> Tensor:
-    """Returns activation(alpha * x @ w.T + bias), computed in fp32 and rounded once.
+) -> Any:
+    """Returns residual + residual_gate * activation(alpha * x @ w.T + bias), in fp32 and rounded once.
+
+    The result is a tensor, or a QTensor with `out_format`.
 
     Args:
         x: `[..., K]` in bf16, fp16 or fp32, or a QTensor, which is multiplied as it stands.
             With a stacked `w` it is `[E, M, K]`.
-        w: NVFP4 or MXFP4 weights, `[N, K]` or `[E, N, K]`.
+        w: `[N, K]` or `[E, N, K]`: NVFP4, MXFP4, MXFP8, FP8, bf16, fp16 or fp32.
         bias: `[N]`, or `[E, N]` for a stack.
         activation: "gelu_tanh", "gelu", "silu", "relu" or "relu2".
         alpha: Multiplies the product, but not the bias.
-        precision: "w4a16" uses `x` as given; "w4a8" rounds it to 8 bits, "w4a4" to the format of `w`.
+        precision: For 4-bit weights: "w4a16" uses `x` as given; "w4a8" rounds it to 8 bits, "w4a4" to
+            the format of `w`.
         input_scale: The global scale of `x` in w4a4. Without it, or if it is zero, NVFP4 takes one per token.
+        smooth: `[K]`; multiplies a plain `x` first.
+        residual: Shaped like the result. It may also be `out`.
+        residual_gate: Broadcasts against the result.
         out_dtype: By default the type of `x`, bf16 for a QTensor, or autocast's type.
+        out_format: Quantizes the result, after rounding it to `out_dtype`, as `quantize` would.
+        out_scale: The quantized result's global scale. Without it NVFP4 and FP8 take one per token.
+        amax: One fp32 number, which is raised to the result's largest magnitude before rounding.
+        out: Receives the result, and is returned.
         config: Forces one of `linear_configs`, for tests and tuning.
     """
-    if not isinstance(w, QTensor):
-        raise ValueError(f"linear: w is a {type(w).__name__}, but must be a QTensor; see fourge.quantize")
-    kind = "cuda" if w.codes.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-        out_dtype = out_dtype or dtype
-        x = x.to(dtype) if isinstance(x, Tensor) and x.dtype in _AUTOCAST_INPUTS else x
-    if input_scale is not None:
-        input_scale = scale_tensor("linear: input_scale", input_scale, w.device, may_be_zero=True)
-    options = activation, alpha, precision, input_scale, out_dtype, config
-    result: Tensor = call(linear_op, *as_operand(x), *as_operand(w), bias, *options)
-    return result
+    # Decoding is bound by the host, so the usual call takes an operator with fewer arguments.
+    if (
+        input_scale is None and smooth is None and residual is None and residual_gate is None
+        and out_format is None and out_scale is None and amax is None and out is None
+        and not torch._C._is_any_autocast_enabled()
+    ):  # fmt: skip
+        operands = as_operand(x) + as_operand(w)
+        return call(linear_op, *operands, bias, activation, alpha, precision, None, out_dtype, config)
+    arguments = product_arguments(
+        NO_GATE, None, x, w, bias, activation, alpha, precision, input_scale, smooth, residual, residual_gate,
+        out_dtype, out_format, out_scale, amax, out, config,
+    )  # fmt: skip
+    return deliver(fused_linear_ops, arguments, out)
 
 
-def linear_configs(device: torch.device | str = "cpu") -> list[str]:
-    """The kernels that `linear` has for a device, by the names that `config` takes."""
-    number = device_number(torch.device(device))
-    names = (native.fourge_linear_config(number, index) for index in itertools.count())
-    return [name.decode() for name in itertools.takewhile(bool, names)]
+def gated_linear(
+    x: Tensor | QTensor,
+    w: Tensor | QTensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = "silu",
+    interleave: int | None = None,
+    up_first: bool = False,
+    clamp: float | None = None,
+    gate_alpha: float = 1.0,
+    up_offset: float = 0.0,
+    return_preactivation: bool = False,
+    preactivation_out: Tensor | None = None,
+    out_format: str | None = None,
+    out_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | QTensor | None = None,
+    amax: Tensor | None = None,
+    precision: str = "w4a16",
+    alpha: float = 1.0,
+    smooth: Tensor | None = None,
+    input_scale: Tensor | float | None = None,
+    residual: Tensor | None = None,
+    residual_gate: Tensor | None = None,
+    config: str | None = None,
+) -> Any:
+    """Splits Z = alpha * x @ w.T + bias into gate and up, and returns activation(gate) * (up + up_offset).
+
+    The result has N/2 columns. Keywords that are not listed here are `linear`'s.
+
+    Args:
+        interleave: None for two halves, or the length of alternating runs: a power of two up to 64.
+        up_first: Whether up comes before the gate.
+        clamp: The gate is at most this, and up within plus or minus this.
+        gate_alpha: Makes "silu" v * sigmoid(gate_alpha * v).
+        up_offset: Added to up, after the clamp.
+        return_preactivation: Returns `(result, Z)`, with Z in the order of the rows of `w`.
+        preactivation_out: Receives Z, in its own type.
+    """
+    if return_preactivation and preactivation_out is None:
+        preactivation_out = new_preactivation(x, w, out_dtype, out)
+    arguments = product_arguments(
+        gate_arguments(interleave, up_first, clamp, gate_alpha, up_offset), preactivation_out, x, w, bias,
+        activation, alpha, precision, input_scale, smooth, residual, residual_gate, out_dtype, out_format,
+        out_scale, amax, out, config,
+    )  # fmt: skip
+    result = deliver(fused_linear_ops, arguments, out)
+    return (result, preactivation_out) if return_preactivation else result

@@ -11,12 +11,11 @@ from torch.utils import _pytree as pytree
 
 from fourge._call import call
 from fourge._library import check_scales_op, dequantize_op, linear_scales_op, quantize_op, tile_scales_op
-from fourge._scales import block_of, scale_tensor, shaped_global_scale
-from fourge._shapes import columns_of, matrices_of, tiled_bytes
+from fourge._parts import adopted_codes, adopted_scales, reciprocal
+from fourge._scales import block_of, check_element, result_scale, scale_tensor, shaped_global_scale
+from fourge._shapes import EIGHT_BIT, columns_of
 
-_SCALE_DTYPES = {"nvfp4": torch.float8_e4m3fn, "mxfp4": torch.float8_e8m0fnu}
-
-Operand = tuple[Tensor, Tensor | None, Tensor | None, str | None, int]
+Operand = tuple[Tensor | None, Tensor | None, Tensor | None, str | None, int]
 
 
 @dataclass(eq=False, repr=False)
@@ -28,19 +27,20 @@ class QTensor:
     """
 
     codes: Tensor
-    """uint8 `[..., K/2]`, two elements a byte, the first in the low nibble. Private in w4a8."""
+    """uint8 `[..., K/2]`, two elements a byte, the first in the low nibble; or float8 `[..., K]` with any
+    strides in the 8-bit formats. Private in w4a8."""
     scales: Tensor
-    """uint8, in 128x4 tiles: `[bytes]`, or `[E, bytes]` for a stack. Empty in w4a8."""
+    """uint8, in 128x4 tiles: `[bytes]`, or `[E, bytes]` for a stack. Empty in fp8 and w4a8."""
     global_scale: Tensor
     """fp32: `[]` or `[rows]` for a matrix; `[]`, `[E]` or `[E, N]` for a stack."""
     format: str
     block: int
-    """The elements that share a block scale; K in w4a8."""
+    """The elements that share a block scale; 0 in fp8, and K in w4a8."""
 
     @staticmethod
     def from_parts(
         codes: Tensor,
-        scales: Tensor,
+        scales: Tensor | None,
         global_scale: Tensor | float | None = None,
         *,
         format: str = "nvfp4",
@@ -48,38 +48,43 @@ class QTensor:
         scale_layout: str = "linear",
         high_nibble_first: bool = False,
         global_divides: bool = False,
+        element: str | None = None,
     ) -> QTensor:
         """Checks and adopts a checkpoint's tensors. Three-dimensional codes are a stack.
 
-        Codes that are contiguous and low nibble first are shared, not copied. On a GPU this waits
-        for the device, since the scales are checked on the host.
+        8-bit codes, and 4-bit codes that are contiguous and low nibble first, are shared, not copied.
+        `element` says what 8-bit codes given as uint8 are; "fp8" takes None for `scales`. On a GPU
+        this waits for the device, since the scales are checked on the host.
         """
         block = block_of("from_parts", format, block)
-        codes = _as_bytes("codes", codes, torch.float4_e2m1fn_x2).contiguous()
-        scales = _as_bytes("scales", scales, _SCALE_DTYPES[format])
-        if codes.dim() not in (2, 3):
-            raise ValueError(f"from_parts: codes is {list(codes.shape)}, but must be [N, K/2] or [E, N, K/2]")
+        check_element("from_parts", format, element)
+        codes = adopted_codes(codes, format, element, high_nibble_first)
         shape = [*codes.shape[:-1], columns_of(codes, format, block)]
-        if shape[-1] % block:
+        if block and shape[-1] % block:
             raise ValueError(f"from_parts: codes hold {shape[-1]} columns, but need a multiple of {block}")
         scale = 1.0 if global_scale is None else global_scale
         scale = scale_tensor("from_parts: global_scale", scale, codes.device, may_be_zero=not global_divides)
         for name, part in (("scales", scales), ("global_scale", scale)):
-            if part.device != codes.device:
+            if part is not None and part.device != codes.device:
                 raise ValueError(f"from_parts: {name} is on {part.device}, but codes is on {codes.device}")
-        scale = shaped_global_scale("from_parts", scale.detach(), shape, codes.dim() == 3)
-        scales = _tiled(scales, scale_layout, shape, block)
+        scale = shaped_global_scale("from_parts: global_scale", scale.detach(), shape, codes.dim() == 3)
+        scales = adopted_scales(scales, scale_layout, codes, shape, format, block)
         if not codes.is_meta:
             call(check_scales_op, scales.cpu(), scale.cpu(), format, block, shape)
         if global_divides:
-            scale = _reciprocal(scale)
-        if high_nibble_first:
-            codes = (codes << 4).bitwise_or_(codes >> 4)
+            scale = reciprocal(scale)
         return QTensor(codes, scales, scale, format, block)
 
     @property
     def shape(self) -> torch.Size:
         return torch.Size((*self.codes.shape[:-1], columns_of(self.codes, self.format, self.block)))
+
+    @property
+    def element(self) -> str | None:
+        """The type of the codes: "e2m1", "e4m3" or "e5m2". None in w4a8, where it is private."""
+        if self.format in EIGHT_BIT:
+            return "e5m2" if self.codes.dtype == torch.float8_e5m2 else "e4m3"
+        return None if self.format == "w4a8" else "e2m1"
 
     @property
     def stacked(self) -> bool:
@@ -134,7 +139,7 @@ class QTensor:
         return _assemble(self, _copy(codes), scales, _copy(scale), self.stacked)
 
 
-def as_operand(x: Tensor | QTensor) -> Operand:
+def as_operand(x: Tensor | QTensor | None) -> Operand:
     """The arguments that stand for a plain or quantized tensor in an operator's call."""
     if isinstance(x, QTensor):
         return x.codes, x.scales, x.global_scale, x.format, x.block
@@ -149,11 +154,13 @@ def quantize(
     per_row: bool = False,
     stacked: bool = False,
     block: int | None = None,
+    element: str | None = None,
 ) -> QTensor:
-    """Quantizes `x` along its last dimension to "nvfp4", "mxfp4" or "w4a8".
+    """Quantizes `x` along its last dimension to "nvfp4", "mxfp4", "mxfp8", "fp8" or "w4a8".
 
     All leading dimensions are the rows of one matrix, unless `stacked`. The global scale is computed
     for each matrix, or for each row with `per_row`, unless it is given; the result shares a given one.
+    The 8-bit formats hold E4M3, unless `element` is "e5m2".
     """
     if not isinstance(x, Tensor):
         raise ValueError(f"quantize: x is a {type(x).__name__}, but must be a plain tensor")
@@ -167,17 +174,16 @@ def quantize(
     else:
         given = "global_scale is given" if block is None else f"block is {block}"
         raise ValueError(f"quantize: {given}, but w4a8 chooses its own")
+    check_element("quantize", format, element)
     if global_scale is not None:
         global_scale = scale_tensor("quantize: global_scale", global_scale, x.device, may_be_zero=False)
-        global_scale = shaped_global_scale("quantize", global_scale, x.shape, stacked)
+        global_scale = shaped_global_scale("quantize: global_scale", global_scale, x.shape, stacked)
     if isinstance(x, torch.nn.Parameter):
         x = x.detach()  # A quantized weight is a constant, and must not keep the original alive.
-    codes, scales, computed = call(quantize_op, x, format, block, global_scale, stacked, per_row)
-    if global_scale is None:
-        global_scale = computed
-    elif computed.requires_grad:
-        global_scale = global_scale + computed.sum()  # Adds nothing, but leads backward to the refusal.
-    return QTensor(codes, scales, global_scale, format, block)
+    codes, scales, computed = call(
+        quantize_op, x, format, block, global_scale, stacked, per_row, element == "e5m2"
+    )
+    return QTensor(codes, scales, result_scale(global_scale, computed), format, block)
 
 
 def cat(tensors: Sequence[QTensor]) -> QTensor:
@@ -210,44 +216,6 @@ def stack(tensors: Sequence[QTensor]) -> QTensor:
     return QTensor(codes, scales, scale, first.format, first.block)
 
 
-def _as_bytes(name: str, tensor: Tensor, own_dtype: torch.dtype) -> Tensor:
-    if tensor.dtype not in (torch.uint8, own_dtype):
-        raise ValueError(f"from_parts: {name} is {tensor.dtype}, but must be torch.uint8 or {own_dtype}")
-    return tensor.detach().view(torch.uint8)
-
-
-def _tiled(scales: Tensor, layout: str, shape: list[int], block: int) -> Tensor:
-    stacked = len(shape) == 3
-    blocks = shape[-1] // block
-    if layout == "linear":
-        expected = [*shape[:-1], blocks]
-        if list(scales.shape) == expected:
-            tiled: Tensor = call(tile_scales_op, scales, stacked)
-            return tiled
-    elif layout == "tiled":
-        matrices, rows = matrices_of(shape, stacked)
-        expected = [*matrices, tiled_bytes(rows, blocks)]
-        if scales.numel() == torch.Size(expected).numel():
-            return scales.contiguous().view(expected)
-    else:
-        raise ValueError(f"from_parts: scale_layout is {layout!r}, but must be 'linear' or 'tiled'")
-    raise ValueError(
-        f"from_parts: scales is {list(scales.shape)}, but {shape} in blocks of {block} "
-        f"has {layout} scales of {expected}"
-    )
-
-
-def _reciprocal(divisor: Tensor) -> Tensor:
-    scale = divisor.reciprocal()
-    if not divisor.is_meta and (overflows := scale.flatten().isinf().nonzero()).numel():
-        index = int(overflows[0])
-        raise ValueError(
-            f"from_parts: global_scale is {float(divisor.flatten()[index])} at index {index}, "
-            "but with global_divides it must have a finite reciprocal"
-        )
-    return scale
-
-
 def _checked_range(shape: torch.Size, dim: int, start: int, length: int) -> tuple[int, int]:
     """`dim` and `start`, counted from the front."""
     if not -len(shape) <= dim < len(shape):
@@ -263,13 +231,16 @@ def _checked_range(shape: torch.Size, dim: int, start: int, length: int) -> tupl
 def _narrow_columns(q: QTensor, start: int, length: int) -> QTensor:
     if q.format == "w4a8":
         raise ValueError("narrow: dim is the last, but the rows of w4a8 cannot be cut")
-    if start % q.block or length % q.block:
+    if q.block and (start % q.block or length % q.block):
         raise ValueError(
             f"narrow: start is {start} and length is {length}, "
             f"but along K both must be multiples of {q.block}"
         )
-    codes = q.codes.narrow(-1, start // 2, length // 2)
-    scales = q.linear_scales().narrow(-1, start // q.block, length // q.block)
+    per_byte = 1 if q.format in EIGHT_BIT else 2
+    codes = q.codes.narrow(-1, start // per_byte, length // per_byte)
+    scales = _block_scales(q)
+    if q.block:
+        scales = scales.narrow(-1, start // q.block, length // q.block)
     return _assemble(q, _copy(codes), scales, _copy(q.global_scale), q.stacked)
 
 
@@ -280,7 +251,7 @@ def _first_of_alike(operation: str, tensors: Sequence[QTensor]) -> QTensor:
     for index, q in enumerate(tensors):
         if not isinstance(q, QTensor):
             raise ValueError(f"{operation}: tensors[{index}] is a {type(q).__name__}, but must be a QTensor")
-        for field in ("format", "block", "stacked", "device"):
+        for field in ("format", "element", "block", "stacked", "device"):
             if getattr(q, field) != getattr(first, field):
                 raise ValueError(
                     f"{operation}: tensors[{index}].{field} is {getattr(q, field)}, "
@@ -300,8 +271,8 @@ def _row_scales(q: QTensor) -> Tensor:
 
 
 def _block_scales(q: QTensor) -> Tensor:
-    """Linear scales; w4a8 keeps its own among the codes, so it has none."""
-    return q.codes[..., :0] if q.format == "w4a8" else q.linear_scales()
+    """Linear scales; fp8 has none, and w4a8 keeps its own among the codes."""
+    return q.scales.new_empty((*q.codes.shape[:-1], 0)) if q.format in ("fp8", "w4a8") else q.linear_scales()
 
 
 def _assemble(like: QTensor, codes: Tensor, linear_scales: Tensor, scale: Tensor, stacked: bool) -> QTensor:

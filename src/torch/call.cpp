@@ -1,6 +1,7 @@
 #include "torch/call.hpp"
 
 #include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
 
 #include <stdexcept>
 
@@ -76,6 +77,23 @@ void Call::reserve_workspace(size_t bytes) {
   workspace_ = allocate(std::array{static_cast<int64_t>(bytes)}, aoti_torch_dtype_uint8());
   context_.workspace = workspace_->data_ptr();
   context_.workspace_bytes = bytes;
+}
+
+void* Call::keep(Tensor copy) { return copies_.emplace_back(std::move(copy)).data_ptr(); }
+
+void* Call::aligned(const Tensor& tensor, size_t alignment) {
+  void* data = tensor.data_ptr();
+  return is_aligned(data, alignment) ? data : keep(torch::stable::clone(tensor));
+}
+
+void* Call::stand_in_for(const Tensor& target, Dtype dtype) {
+  const auto sizes = target.sizes();
+  return targets_and_stand_ins_.emplace_back(target, allocate({sizes.data(), sizes.size()}, dtype))
+      .second.data_ptr();
+}
+
+void Call::finish() {
+  for (auto& [target, stand_in] : targets_and_stand_ins_) torch::stable::copy_(target, stand_in);
 }
 
 std::string_view last_reason() {

@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "common/error.hpp"
@@ -18,6 +19,7 @@
 namespace fourge::binding {
 
 using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
 using Sizes = std::vector<int64_t>;
 // PyTorch's own number for a type. The ScalarType of the 2.10 ABI cannot hold every one.
 using Dtype = int32_t;
@@ -26,17 +28,29 @@ using Dtype = int32_t;
 // checks any: those left on the stack by an exception would leak.
 class Stack {
  public:
-  explicit Stack(StableIValue* values) : next_argument_(values), next_result_(values) {}
+  Stack(const char* operation, StableIValue* values, uint64_t results)
+      : operation_(operation), next_argument_(values), next_result_(values), results_(results) {}
 
   template <class T>
   T take() {
     return torch::stable::detail::to<T>(*next_argument_++);
   }
-  void give(const Tensor& result) { *next_result_++ = torch::stable::detail::from(result); }
+  template <class T>
+  void give(const T& result) {
+    *next_result_++ = torch::stable::detail::from(result);
+  }
+  // How many the schema returns.
+  [[nodiscard]] uint64_t results() const { return results_; }
+
+  // The Python function that errors name.
+  [[nodiscard]] const char* operation() const { return operation_; }
+  void rename(const char* operation) { operation_ = operation; }
 
  private:
+  const char* operation_;
   StableIValue* next_argument_;
   StableIValue* next_result_;
+  uint64_t results_;
 };
 
 // Where a call runs: the device of its first tensor, on PyTorch's current stream or thread pool.
@@ -49,12 +63,25 @@ class Call {
   [[nodiscard]] Tensor allocate(std::span<const int64_t> sizes, Dtype dtype) const;
   // PyTorch's allocator keeps it from other streams, and alive for a captured graph.
   void reserve_workspace(size_t bytes);
+  // Keeps a copy of an argument alive for the call, and returns its address.
+  void* keep(Tensor copy);
+  // The address of `tensor`, or of a copy if it is not a multiple of `alignment`.
+  void* aligned(const Tensor& tensor, size_t alignment);
+  // Dense memory that finish() copies to `target`.
+  void* stand_in_for(const Tensor& target, Dtype dtype);
+  void finish();
 
  private:
   const char* first_name_;
   fourge_context context_{};
-  std::optional<Tensor> workspace_;
+  OptionalTensor workspace_;
+  std::vector<Tensor> copies_;
+  std::vector<std::pair<Tensor, Tensor>> targets_and_stand_ins_;
 };
+
+inline bool is_aligned(const void* pointer, size_t alignment) {
+  return reinterpret_cast<uintptr_t>(pointer) % alignment == 0;
+}
 
 // The C API's last error, less the name of the C function.
 std::string_view last_reason();
@@ -65,12 +92,12 @@ void check(fourge_status status);
 
 // An Operator has a kName and a static run(Stack&).
 template <class Operator>
-void boxed(StableIValue* values, uint64_t /*arguments*/, uint64_t /*results*/) {
+void boxed(StableIValue* values, uint64_t /*arguments*/, uint64_t results) {
+  Stack stack(Operator::kName, values, results);
   try {
-    Stack stack(values);
     Operator::run(stack);
   } catch (const Error& error) {
-    raise_in_python(Operator::kName, error);
+    raise_in_python(stack.operation(), error);
   }
 }
 

@@ -6,24 +6,30 @@
 #include <numeric>
 #include <utility>
 
+#include "format/tensor.hpp"
+
 namespace fourge::binding {
 namespace {
 
-constexpr std::array<Choice<fourge_type>, 3> kFormats = {
-    {{"nvfp4", FOURGE_NVFP4}, {"mxfp4", FOURGE_MXFP4}, {"w4a8", FOURGE_W4A8}}};
+constexpr std::array<Choice<fourge_type>, 5> kFormats = {{{"nvfp4", FOURGE_NVFP4},
+                                                          {"mxfp4", FOURGE_MXFP4},
+                                                          {"mxfp8", FOURGE_MXFP8},
+                                                          {"fp8", FOURGE_FP8},
+                                                          {"w4a8", FOURGE_W4A8}}};
 
-struct DtypeName {
-  Dtype dtype;
-};
+Dtype code_dtype(fourge_type type) {
+  if (!is_eight_bit(type)) return aoti_torch_dtype_uint8();
+  return is_e5m2(type) ? aoti_torch_dtype_float8_e5m2() : aoti_torch_dtype_float8_e4m3fn();
+}
 
-std::ostream& operator<<(std::ostream& stream, DtypeName name) {
-  return stream << torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(name.dtype));
+void check_dtype(const char* name, const char* part, const Tensor& tensor, Dtype dtype) {
+  const Dtype found = dtype_of(tensor);
+  require(found == dtype, name, part, " is ", DtypeName{found}, ", but must be ", DtypeName{dtype});
 }
 
 void check_part(const Call& call, const char* name, const char* part, const Tensor& tensor, Dtype dtype) {
   call.check_device(name, part, tensor);
-  const Dtype found = dtype_of(tensor);
-  require(found == dtype, name, part, " is ", DtypeName{found}, ", but must be ", DtypeName{dtype});
+  check_dtype(name, part, tensor, dtype);
   require(tensor.is_contiguous(), name, part, " has gaps or is transposed, but must be contiguous");
 }
 
@@ -60,6 +66,10 @@ std::ostream& operator<<(std::ostream& stream, Shape shape) {
   return stream << ']';
 }
 
+std::ostream& operator<<(std::ostream& stream, DtypeName name) {
+  return stream << torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(name.dtype));
+}
+
 std::span<const int64_t> sizes_of(const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   return {sizes.data(), sizes.size()};
@@ -79,7 +89,11 @@ fourge_type plain_type(const char* name, Dtype dtype) {
   return FOURGE_FP32;
 }
 
-fourge_type quantized_type(std::string_view format) { return choose("format", format, kFormats); }
+fourge_type Format::type() const {
+  const fourge_type usual = choose("format", name, kFormats);
+  if (!e5m2 || !is_eight_bit(usual)) return usual;
+  return is_fp8(usual) ? FOURGE_FP8_E5M2 : FOURGE_MXFP8_E5M2;
+}
 
 fourge_tensor dense_layout(const char* name, fourge_type type, std::span<const int64_t> sizes, bool stacked) {
   require(!sizes.empty(), name, " is [], but needs at least one dimension");
@@ -91,11 +105,11 @@ fourge_tensor dense_layout(const char* name, fourge_type type, std::span<const i
   return layout;
 }
 
-fourge_tensor quantized_layout(const char* name, std::string_view format, int64_t block,
-                               std::span<const int64_t> sizes, bool stacked) {
-  fourge_tensor layout = dense_layout(name, quantized_type(format), sizes, stacked);
-  require(std::in_range<int32_t>(block), "block is ", block, ", but must fit in 32 bits");
-  if (layout.type != FOURGE_W4A8) layout.block = static_cast<int32_t>(block);
+fourge_tensor quantized_layout(const char* name, const Format& format, std::span<const int64_t> sizes,
+                               bool stacked) {
+  fourge_tensor layout = dense_layout(name, format.type(), sizes, stacked);
+  require(std::in_range<int32_t>(format.block), "block is ", format.block, ", but must fit in 32 bits");
+  if (has_block_scales(layout.type)) layout.block = static_cast<int32_t>(format.block);
   return layout;
 }
 
@@ -127,20 +141,22 @@ void attach_scales(const Call& call, const char* name, const Tensor& scales, con
   layout.global_scope = scope_of(name, global_scale, layout);
 }
 
-const float* optional_scalar(const Call& call, const char* name, const std::optional<Tensor>& tensor) {
-  if (!tensor) return nullptr;
-  require(tensor->numel() == 1, name, " is ", Shape{sizes_of(*tensor)}, ", but must be one number");
-  check_part(call, name, "", *tensor, aoti_torch_dtype_float32());
-  return static_cast<const float*>(tensor->data_ptr());
+const Tensor& checked_scalar(const Call& call, const char* name, const Tensor& tensor) {
+  if (tensor.numel() != 1) {
+    fail(FOURGE_INVALID_ARGUMENT, name, " is ", Shape{sizes_of(tensor)}, ", but must be one number");
+  }
+  check_part(call, name, "", tensor, aoti_torch_dtype_float32());
+  return tensor;
 }
 
-Operand::Operand(const char* name, Stack& stack)
-    : name_(name),
-      data_(stack.take<Tensor>()),
-      scales_(stack.take<std::optional<Tensor>>()),
-      global_scale_(stack.take<std::optional<Tensor>>()),
-      format_(stack.take<std::optional<std::string>>()),
-      block_(stack.take<int64_t>()) {}
+void Operand::take_parts(Stack& stack) {
+  scales_ = stack.take<OptionalTensor>();
+  global_scale_ = stack.take<OptionalTensor>();
+  auto format = stack.take<std::optional<std::string>>();
+  const auto block = stack.take<int64_t>();
+  if (!format) return;
+  format_ = {std::move(*format), block, data_ && dtype_of(*data_) == aoti_torch_dtype_float8_e5m2()};
+}
 
 Operand Operand::allocate(const Call& call, const char* name, const Sizes& sizes, Dtype dtype) {
   plain_type(name, dtype);
@@ -148,59 +164,95 @@ Operand Operand::allocate(const Call& call, const char* name, const Sizes& sizes
 }
 
 Operand Operand::allocate(const Call& call, const char* name, const Sizes& sizes, bool stacked,
-                          const std::string& format, int64_t block, Tensor global_scale) {
-  const fourge_tensor layout = quantized_layout(name, format, block, sizes, stacked);
+                          const Format& format, Tensor global_scale) {
+  const fourge_tensor layout = quantized_layout(name, format, sizes, stacked);
   Sizes code_sizes = sizes;
   code_sizes.back() = storage_of(call, name, layout).row_bytes;
-  Operand result(name, call.allocate(code_sizes, aoti_torch_dtype_uint8()));
+  Operand result(name, call.allocate(code_sizes, code_dtype(layout.type)));
   result.scales_ = allocate_scales(call, name, layout, stacked);
   result.global_scale_ = std::move(global_scale);
   result.format_ = format;
-  result.block_ = block;
   return result;
 }
 
 Sizes Operand::sizes() const {
-  const auto stored = sizes_of(data_);
+  const auto stored = sizes_of(data());
   Sizes sizes(stored.begin(), stored.end());
-  if (format_ && !sizes.empty()) sizes.back() = *format_ == "w4a8" ? block_ : 2 * sizes.back();
+  if (!format_ || sizes.empty()) return sizes;
+  const fourge_type type = format_->type();
+  if (type == FOURGE_W4A8) sizes.back() = format_->block;
+  if (is_fp4(type)) sizes.back() *= 2;
   return sizes;
 }
 
-fourge_tensor Operand::describe(const Call& call, bool stacked) {
-  call.check_device(name_, "", data_);
-  return is_quantized() ? describe_quantized(call, stacked) : describe_plain(stacked);
+void Operand::check_sizes(const char* other_name, const Sizes& other) const {
+  if (!is_given()) return;
+  const Sizes own = sizes();
+  require(own == other, name_, " is ", Shape{own}, ", but ", other_name, " is ", Shape{other});
 }
 
-fourge_tensor Operand::describe_plain(bool stacked) {
-  fourge_tensor layout = dense_layout(name_, plain_type(name_, dtype_of(data_)), sizes_of(data_), stacked);
-  if (const std::optional<int64_t> stride = row_stride(data_, stacked ? 1 : 0)) {
-    const auto strides = data_.strides();
-    layout.row_stride = *stride;
-    layout.column_stride = strides.back();
-    if (stacked) layout.batch_stride = strides.front();
-  } else {
-    data_ = torch::stable::contiguous(data_);
-  }
-  layout.data = data_.data_ptr();
-  return layout;
-}
-
-fourge_tensor Operand::describe_quantized(const Call& call, bool stacked) const {
-  require(scales_ && global_scale_, name_, " is ", *format_, ", but lacks scales or a global scale");
-  fourge_tensor layout = quantized_layout(name_, *format_, block_, sizes(), stacked);
-  // Each matrix of a stack pads its own tiles of scales; w4a8 has none.
+fourge_tensor Operand::layout(const Call& call, bool stacked) const {
+  call.check_device(name_, "", data());
+  if (!format_) return dense_layout(name_, plain_type(name_, dtype_of(data())), sizes_of(data()), stacked);
+  require(scales_ && global_scale_, name_, " is ", format_->name, ", but lacks scales or a global scale");
+  fourge_tensor layout = quantized_layout(name_, *format_, sizes(), stacked);
+  // Each matrix of a stack pads its own tiles of scales, and may have its own global scale.
   require(stacked == is_quantized_stack() || layout.type == FOURGE_W4A8, name_,
           " was quantized with stacked=", stacked ? "False, but w is a stack" : "True, but w is not a stack");
-  check_part(call, name_, ".codes", data_, aoti_torch_dtype_uint8());
-  attach_scales(call, name_, *scales_, *global_scale_, layout);
+  if (is_eight_bit(layout.type)) {
+    check_dtype(name_, ".codes", data(), code_dtype(layout.type));
+  } else {
+    check_part(call, name_, ".codes", data(), aoti_torch_dtype_uint8());
+  }
+  attach_scales(call, name_, scales(), global_scale(), layout);
   if (layout.type == FOURGE_W4A8) {
     const int64_t bytes = storage_of(call, name_, layout).row_bytes;
-    require(data_.sizes().back() == bytes, name_, ".codes has rows of ", data_.sizes().back(),
+    require(data().sizes().back() == bytes, name_, ".codes has rows of ", data().sizes().back(),
             " bytes, but on this device they take ", bytes, "; move w4a8 tensors with QTensor.to");
   }
-  layout.data = data_.data_ptr();
   return layout;
+}
+
+// False, with `layout` still dense, if the C API cannot address the elements where they are.
+bool Operand::point_at_elements(fourge_tensor& layout, bool stacked) const {
+  constexpr size_t kW4a8Alignment = 16;
+  layout.data = data().data_ptr();
+  if (is_fp4(layout.type)) return true;
+  if (layout.type == FOURGE_W4A8) return is_aligned(layout.data, kW4a8Alignment);
+  const std::optional<int64_t> stride = row_stride(data(), stacked ? 1 : 0);
+  if (!stride || !is_aligned(layout.data, element_bytes(layout.type))) return false;
+  const auto strides = data().strides();
+  layout.row_stride = *stride;
+  layout.column_stride = strides.back();
+  if (stacked) layout.batch_stride = strides.front();
+  return true;
+}
+
+fourge_tensor Operand::describe(Call& call, bool stacked) const {
+  if (!is_given()) return {};
+  fourge_tensor t = layout(call, stacked);
+  if (!point_at_elements(t, stacked)) {
+    Tensor copy = call.allocate(sizes_of(data()), dtype_of(data()));
+    t.data = call.keep(torch::stable::copy_(copy, data()));
+  }
+  if (!is_aligned(t.global_scale, sizeof(float))) {
+    t.global_scale = static_cast<float*>(call.aligned(global_scale(), sizeof(float)));
+  }
+  return t;
+}
+
+fourge_tensor Operand::describe_output(Call& call, bool stacked) const {
+  if (!is_given()) return {};
+  fourge_tensor t = layout(call, stacked);
+  if (!point_at_elements(t, stacked)) t.data = call.stand_in_for(data(), dtype_of(data()));
+  return t;
+}
+
+fourge_tensor Operand::describe_vector(Call& call) const {
+  if (is_given() && data().dim() != 1) {
+    fail(FOURGE_INVALID_ARGUMENT, name_, " is ", Shape{sizes_of(data())}, ", but must have one dimension");
+  }
+  return describe(call, false);
 }
 
 }  // namespace fourge::binding

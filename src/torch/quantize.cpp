@@ -1,41 +1,33 @@
 // The operators that make and take apart quantized tensors.
 #include <torch/csrc/stable/ops.h>
 
-#include "torch/operand.hpp"
+#include "torch/result.hpp"
 
 namespace fourge::binding {
 namespace {
 
-Sizes global_scale_sizes(const fourge_tensor& x, bool stacked, bool per_row) {
-  Sizes sizes;
-  if (stacked) sizes.push_back(x.batches);
-  if (per_row) sizes.push_back(x.rows);
-  return sizes;
-}
-
-// An operator must not return its argument, so the third result is empty if the global scale is given.
 struct Quantize {
   static constexpr const char* kName = "quantize";
   static constexpr const char* kSchema =
-      "quantize(Tensor x, str format, int block, Tensor? global_scale, bool stacked, bool per_row) -> "
+      "quantize(Tensor x, str format, int block, Tensor? global_scale, bool stacked, bool per_row, bool "
+      "e5m2) -> "
       "(Tensor, Tensor, Tensor)";
 
   static void run(Stack& stack) {
-    Operand x("x", stack.take<Tensor>());
-    const auto format = stack.take<std::string>();
-    const auto block = stack.take<int64_t>();
-    const auto given = stack.take<std::optional<Tensor>>();
+    const Operand x("x", stack.take<Tensor>());
+    Format format{stack.take<std::string>(), stack.take<int64_t>()};
+    const auto given = stack.take<OptionalTensor>();
     const auto stacked = stack.take<bool>();
     const auto per_row = stack.take<bool>();
+    format.e5m2 = stack.take<bool>();
 
-    const Call call("x", x.data());
+    Call call("x", x.data());
     if (given) call.check_device("global_scale", "", *given);
     fourge_quantize_args args{};
     args.x = x.describe(call, stacked);
     args.global_scale_given = given ? 1 : 0;
-    const Tensor computed = call.allocate(given ? Sizes{0} : global_scale_sizes(args.x, stacked, per_row),
-                                          aoti_torch_dtype_float32());
-    Operand out = Operand::allocate(call, "x", x.sizes(), stacked, format, block, given.value_or(computed));
+    const Tensor computed = allocate_global_scale(call, args.x, stacked, per_row, given.has_value());
+    const Operand out = Operand::allocate(call, "x", x.sizes(), stacked, format, given.value_or(computed));
     args.out = out.describe(call, stacked);
     check(fourge_quantize(call.context(), &args));
     stack.give(out.data());
@@ -49,12 +41,12 @@ struct Dequantize {
   static constexpr const char* kSchema = "dequantize(" FOURGE_OPERAND("q") ", ScalarType dtype) -> Tensor";
 
   static void run(Stack& stack) {
-    Operand q("q", stack);
+    const Operand q("q", stack);
     const auto dtype = stack.take<Dtype>();
 
-    const Call call("q", q.data());
+    Call call("q", q.data());
     const fourge_tensor source = q.describe(call, q.is_quantized_stack());
-    Operand out = Operand::allocate(call, "dtype", q.sizes(), dtype);
+    const Operand out = Operand::allocate(call, "dtype", q.sizes(), dtype);
     const fourge_tensor target = out.describe(call, q.is_quantized_stack());
     check(fourge_dequantize(call.context(), &source, &target));
     stack.give(out.data());
@@ -87,11 +79,12 @@ struct LinearScales {
   static constexpr const char* kSchema = "linear_scales(" FOURGE_OPERAND("q") ") -> Tensor";
 
   static void run(Stack& stack) {
-    Operand q("q", stack);
+    const Operand q("q", stack);
 
-    const Call call("q", q.data());
+    Call call("q", q.data());
     const fourge_tensor source = q.describe(call, q.is_quantized_stack());
-    require(source.block != 0, "q is w4a8 or not quantized, but only nvfp4 and mxfp4 show block scales");
+    require(source.block != 0, "q is ", q.is_quantized() ? q.format().name : "plain",
+            ", but only nvfp4, mxfp4 and mxfp8 show block scales");
     Sizes sizes = q.sizes();
     sizes.back() /= source.block;
     const Tensor linear = call.allocate(sizes, aoti_torch_dtype_uint8());
@@ -109,14 +102,14 @@ struct CheckScales {
   static void run(Stack& stack) {
     const auto scales = stack.take<Tensor>();
     const auto global_scale = stack.take<Tensor>();
-    const auto format = stack.take<std::string>();
-    const auto block = stack.take<int64_t>();
+    const Format format{stack.take<std::string>(), stack.take<int64_t>()};
     const auto sizes = stack.take<Sizes>();
 
     require(scales.is_cpu(), "scales must be on the CPU to be checked");
-    const Call call("scales", scales);
-    fourge_tensor layout = quantized_layout("q", format, block, sizes, scales.dim() == 2);
+    Call call("scales", scales);
+    fourge_tensor layout = quantized_layout("q", format, sizes, scales.dim() == 2);
     attach_scales(call, "q", scales, global_scale, layout);
+    layout.global_scale = static_cast<float*>(call.aligned(global_scale, sizeof(float)));
     check(fourge_check_scales(&layout));
   }
 };

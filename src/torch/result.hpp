@@ -1,0 +1,50 @@
+// Where a fused operation's result goes: a new tensor, a new quantized tensor or the caller's `out`.
+#pragma once
+
+#include "torch/operand.hpp"
+
+// The last arguments of a fused operation. Without `out`, a format asks for a new quantized tensor.
+#define FOURGE_RESULT                                                                                       \
+  "Tensor(a!)? out, Tensor(b!)? out_scales, Tensor(c!)? out_global_scale, str? out_format, int out_block, " \
+  "Tensor? out_scale"
+
+namespace fourge::binding {
+
+// An operator must not return its argument, so this is empty if the scale is given.
+Tensor allocate_global_scale(const Call& call, const fourge_tensor& layout, bool stacked, bool per_row,
+                             bool given);
+
+class Result {
+ public:
+  explicit Result(Stack& stack)
+      : out_("out", stack, Operand::Optional{}),
+        scale_(stack.take<OptionalTensor>()),
+        is_new_(!out_.is_given()) {}
+
+  [[nodiscard]] bool is_quantized_stack() const { return out_.is_quantized_stack(); }
+  // Refuses a variant of the operator that returns something else.
+  void check_operator(const Stack& stack) const;
+
+  // Allocates the result, or checks `out`. A quantized result is rounded to `dtype` first.
+  fourge_output describe(Call& call, const Sizes& sizes, bool stacked, Dtype dtype);
+  // Sends a plain result through other memory if `out` shares some with an input that is read many times.
+  void keep_apart_from(Call& call, const Operand& input, fourge_tensor& described) const;
+  void give(Stack& stack) const;
+
+ private:
+  void allocate(const Call& call, const Sizes& sizes, bool stacked, Dtype dtype);
+
+  Operand out_;
+  OptionalTensor scale_;
+  bool is_new_;
+  OptionalTensor computed_scale_;
+};
+
+// A schema has one kind of result, so each fused operation is three operators with the same
+// arguments: `name`, `name_quantized` and `name_into`.
+using Library = torch::stable::detail::StableLibrary;
+void define_variants(Library& library, const std::string& name, const char* arguments);
+void implement_variants(Library& library, const std::string& name,
+                        void (*kernel)(StableIValue*, uint64_t, uint64_t));
+
+}  // namespace fourge::binding

@@ -13,34 +13,39 @@ struct KernelConfig {
   Family family;
   int tokens;
   int rows;
+  int stages = 0;   // of the mma.sync kernel
   int cluster = 1;  // blocks that take adjacent rows and share their tokens
 };
 
 inline constexpr std::array kConfigs = {
     KernelConfig{"universal", Family::kUniversal, 128, 128},
-    KernelConfig{"general", Family::kGeneral, 64, 128},
-    KernelConfig{"few2", Family::kFew, 2, 16},
-    KernelConfig{"few2x32", Family::kFew, 2, 32},
-    KernelConfig{"few8", Family::kFew, 8, 16},
-    KernelConfig{"few8x32", Family::kFew, 8, 32},
-    KernelConfig{"few16", Family::kFew, 16, 32},
+    KernelConfig{"general", Family::kGeneral, 64, 128, 3},
+    KernelConfig{"few2", Family::kFew, 2, 16, 4},
+    KernelConfig{"few2x32", Family::kFew, 2, 32, 4},
+    KernelConfig{"few8", Family::kFew, 8, 16, 3},
+    KernelConfig{"few8x32", Family::kFew, 8, 32, 3},
+    KernelConfig{"few16", Family::kFew, 16, 32, 3},
+    KernelConfig{"few16x64", Family::kFew, 16, 64, 3},
     KernelConfig{"wgmma16", Family::kWgmma, 16, 128},
     KernelConfig{"wgmma32", Family::kWgmma, 32, 128},
     KernelConfig{"wgmma64", Family::kWgmma, 64, 128},
     KernelConfig{"wgmma128", Family::kWgmma, 128, 128},
-    KernelConfig{"wgmma256", Family::kWgmma, 256, 128, 2},
+    KernelConfig{"wgmma256", Family::kWgmma, 256, 128, 0, 2},
 };
 
 namespace sm80 {
 
 inline constexpr int kStep = 128;  // columns that a warp multiplies at a time
-inline constexpr int kStages = 2;
+inline constexpr int kTokenBytes = 2 * kStep;
+inline constexpr int kGroupBytes = 16 * kStep * 9 / 16;  // 16 rows of weights
 inline constexpr int kGeneralWarps = 4;
 inline constexpr int kMostWarps = 16;
 inline constexpr int kTableBytes = 1024;  // the static shared memory
 
-// The stages of tokens that each warp has, or that the general kernel's warps share. Sums reuse them.
-constexpr int team_bytes(const KernelConfig& config) { return kStages * config.tokens * kStep * 2; }
+constexpr int stage_bytes(const KernelConfig& config) { return config.tokens * kTokenBytes + config.rows / 16 * kGroupBytes; }
+
+// The stages that each warp has, or that the general kernel's warps share. Sums reuse them.
+constexpr int team_bytes(const KernelConfig& config) { return config.stages * stage_bytes(config); }
 
 }  // namespace sm80
 

@@ -1,7 +1,7 @@
 // The arithmetic between a tensor core's sums and the output, for every kernel family.
 #pragma once
 
-#include "cuda/rows/run.cuh"
+#include "cuda/product.hpp"
 #include "cuda/scale_window.cuh"
 #include "format/activation.hpp"
 
@@ -54,20 +54,6 @@ struct QuickSigmoid {
     return fmaf(half, half_argument, half);
   }
 };
-
-// Finisher::store() for a kernel whose columns are scattered, and so for a plain output only.
-FOURGE_DEVICE void finish_value(const Product& product, Place at, float value) {
-  if (product.residual.type != FOURGE_NONE) {
-    const fourge_tensor& gate = product.residual_gate;
-    if (gate.type != FOURGE_NONE) {
-      const RowIndex own = broadcast_row(gate, product.out.tensor, at.batch, at.row);
-      value *= load_element(gate, own.batch, own.row, at.column);
-    }
-    value += load_element(product.residual, at.batch, at.row, at.column);
-  }
-  if (product.amax != nullptr) atomicMax(reinterpret_cast<int*>(product.amax), static_cast<int>(magnitude_bits(value)));
-  store_element(product.out.tensor, at.batch, at.row, at.column, value);
-}
 
 template <class Sigmoid, int Count>
 FOURGE_DEVICE void activate(fourge_activation activation, float (&values)[Count]) {

@@ -51,7 +51,7 @@ void set_splits(const Device& device, const fourge_tensor& w, int splits, Plan& 
 // The kernel before this one is still streaming its own weights through L2, so take only a part.
 int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
   const KernelConfig& config = kConfigs.at(plan.config);
-  const int64_t bytes = device.l2_bytes / 3;
+  const int64_t bytes = getenv("PF") ? int64_t{atoi(getenv("PF"))} << 20 : device.l2_bytes / 3;
   if (config.family == Family::kWgmma) {
     const int line = is_fp4(w.type) ? sm90::kPackedStep * 9 / 16 : sm90::kDenseStepBytes;
     return static_cast<int>(bytes / (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));

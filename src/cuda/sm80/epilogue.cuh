@@ -7,6 +7,26 @@
 
 namespace fourge::gpu::sm80 {
 
+// These two are out of line, so that calls without them do not pay for their addresses.
+static __device__ __noinline__ void store_preactivation(const Product& product, Place at, int half, float z) {
+  const GateRows rows = gate_rows(product.gate, product.w.rows, at.column);
+  store_element(product.preactivation, at.batch, at.row, half == 0 ? rows.gate : rows.up, z);
+}
+
+// As Finisher does for a run, which a few-token tile's scattered columns do not make.
+static __device__ __noinline__ float with_residual_and_amax(const Product& product, Place at, float value) {
+  if (product.residual.type != FOURGE_NONE) {
+    const fourge_tensor& gate = product.residual_gate;
+    if (gate.type != FOURGE_NONE) {
+      const RowIndex own = broadcast_row(gate, product.out.tensor, at.batch, at.row);
+      value *= load_element(gate, own.batch, own.row, at.column);
+    }
+    value += load_element(product.residual, at.batch, at.row, at.column);
+  }
+  if (product.amax != nullptr) atomicMax(reinterpret_cast<int*>(product.amax), static_cast<int>(magnitude_bits(value)));
+  return value;
+}
+
 // A thread takes one row of the tile, for some of its tokens.
 template <class Config>
 class Epilogue {
@@ -23,14 +43,13 @@ class Epilogue {
     for (int token = threadIdx.x / Config::kRows * parts; token < end; token += blockDim.x / Config::kRows * parts) {
       const Place at{tile_.batch, (tile_.token + token) >> (parts - 1), column};
       const float z = preactivation(token, parts, teams, sums);
-      if (product_.preactivation.type != FOURGE_NONE && inside) {
-        store_element(product_.preactivation, at.batch, at.row, Config::weight_row(product_, group(), quad(), half()), z);
-      }
+      if (product_.preactivation.type != FOURGE_NONE && inside) store_preactivation(product_, at, half(), z);
       const float result = activated(z);
       if constexpr (!Config::kSplitsK) {
         sums[Config::sum_slot(token, threadIdx.x % Config::kRows)] = result;
       } else if (inside && (product_.gate.enabled == 0 || half() == 0)) {
-        finish_value(product_, at, result);
+        const bool plain = product_.residual.type == FOURGE_NONE && product_.amax == nullptr;
+        store_element(product_.out.tensor, at.batch, at.row, at.column, plain ? result : with_residual_and_amax(product_, at, result));
       }
     }
     if constexpr (!Config::kSplitsK) store_runs(parts, end, sums);

@@ -15,6 +15,7 @@ struct Parameters {
   Product product;
   int row_tiles, token_tiles;
   int prefetch_steps;
+  int knob;
 };
 
 template <class Config>
@@ -22,39 +23,38 @@ class WarpProduct {
   using Element = typename Config::Element;
   using Window = ScaleWindow<typename Config::Format, Element>;
   static constexpr int kGroups = Config::kRowGroups;
+  static constexpr int kStages = Config::kStages;
 
  public:
   using Table = ScaleTable<typename Config::Format, Element>;
 
-  FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps, const Table& table,
-                            float* team_memory)
+  FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps, const Table& table, float* team_memory, int knob)
       : product_(product),
-        weights_(product, tile.batch, tile.group + own_group(), steps),
-        tokens_(product.x, tile.batch, tile.token, steps, team_memory),
+        weights_(product, tile.batch, tile.group + own_group(), steps, shared_address(team_memory) + Config::kTokens * kTokenBytes + own_group() * kGroupBytes, knob),
+        tokens_(product.x, tile.batch, tile.token, steps, shared_address(team_memory)),
         team_memory_(team_memory),
-        count_(
-            ceil_div(ceil_div(static_cast<uint32_t>(product.w.columns), kStep) - steps.first, steps.stride)) {
+        count_(ceil_div(ceil_div(static_cast<uint32_t>(product.w.columns), kStep) - steps.first, steps.stride)) {
     for_each_row([&](int group, int half) { windows_[group][half] = Window(table); });
     pin(count_);
   }
 
   FOURGE_DEVICE void start() {
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) fetch(stage);
+    for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * Config::kStageBytes);
   }
 
   FOURGE_DEVICE void run() {
-    for (int left = count_; left > 0; left -= kStages) {
-#pragma unroll
-      for (int stage = 0; stage < kStages; ++stage) {
-        if (stage >= left) break;
-        tokens_.template wait<kStages - 1>();
-        multiply(stage);
-        tokens_.synchronize();
-        fetch(stage);
-      }
+    uint32_t stage = 0;
+    uint32_t free_stage = (kStages - 1) * Config::kStageBytes;
+#pragma unroll 1
+    for (uint32_t left = count_; left > 0; --left) {
+      wait_for_copies<kStages - 2>();
+      fetch(free_stage);
+      multiply(stage);
+      free_stage = stage;
+      stage = stage == (kStages - 1) * Config::kStageBytes ? 0 : stage + Config::kStageBytes;
     }
-    tokens_.template wait<0>();
+    wait_for_copies<0>();
   }
 
   FOURGE_DEVICE void leave_sums() const {
@@ -79,15 +79,25 @@ class WarpProduct {
     for (int i = 0; i < 2 * kGroups; ++i) body(i / 2, i % 2);
   }
 
-  FOURGE_DEVICE void fetch(int stage) {
-    weights_.fetch(chunks_[stage]);
+  FOURGE_DEVICE void fetch(uint32_t stage) {
+    weights_.fetch(stage);
     tokens_.fetch(product_.x, stage);
+    asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
-  FOURGE_DEVICE void multiply(int stage) {
+  // Until all but the team's `Pending` latest fetches have arrived.
+  template <int Pending>
+  static FOURGE_DEVICE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+    Config::kSplitsK ? __syncwarp() : __syncthreads();
+  }
+
+  FOURGE_DEVICE void multiply(uint32_t stage) {
+    uint4 chunks[kGroups][2];
     uint32_t scales[kGroups][2][1];
     for_each_row([&](int group, int half) {
-      scales[group][half][0] = weights_.scales_of(chunks_[stage][group], half);
+      chunks[group][half] = weights_.codes(stage, group, half);
+      scales[group][half][0] = weights_.scales(stage, group, half, kStages);
     });
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
@@ -99,7 +109,7 @@ class WarpProduct {
     for (int word = 0; word < 4; ++word) {
       uint32_t pairs[kGroups][2][4];
       for_each_row([&](int group, int half) {
-        const uint32_t codes = word_of(chunks_[stage][group].codes[half], word);
+        const uint32_t codes = word_of(chunks[group][half], word);
         Element::expand_word(codes, windows_[group][half].entry(scales[group][half][0], word / 2),
                              pairs[group][half]);
       });
@@ -133,7 +143,6 @@ class WarpProduct {
   float* team_memory_;
   uint32_t count_;  // of steps
   Window windows_[kGroups][2];
-  WeightChunk chunks_[kStages][kGroups] = {};
   float sums_[kGroups][4 * Config::kTokenGroups] = {};
 };
 
@@ -169,14 +178,16 @@ __global__ void __maxnreg__(Config::kRegisters)
 
   if (Config::kSplitsK) prefetch_weights<Config>(product, tile, parameters.prefetch_steps);
   table.fill(blockDim.x);
-  WarpProduct<Config> warp(product, tile, steps, table, memory + steps.first * (Config::kTeamBytes / 4));
+  WarpProduct<Config> warp(product, tile, steps, table, memory + steps.first * (Config::kTeamBytes / 4), parameters.knob);
   __syncthreads();
+  if (parameters.knob & 4) warm_constants(parameters);
   wait_for_earlier_kernels();
-  let_next_kernel_start();
+  if (!(parameters.knob & 2)) let_next_kernel_start();
 
   warp.start();
   Epilogue<Config> epilogue(product, tile);
   warp.run();
+  if (parameters.knob & 2) let_next_kernel_start();
   warp.leave_sums();
   __syncthreads();
   epilogue.finish_tile(steps.stride, memory);
@@ -190,7 +201,7 @@ void launch_product(const Queue& queue, const Plan& plan, const Product& product
     const int token_tiles = ceil_div(product.x.rows, Kernel::kTokens);
     const Launch shape{dim3(row_tiles * token_tiles * product.w.batches),
                        plan.splits * Kernel::kRowWarps * kWarp, plan.splits * Kernel::kTeamBytes};
-    queue.launch(product_kernel<Kernel>, shape, {product, row_tiles, token_tiles, plan.prefetch_steps});
+    queue.launch(product_kernel<Kernel>, shape, {product, row_tiles, token_tiles, plan.prefetch_steps, getenv("KNOB") ? atoi(getenv("KNOB")) : 0});
   });
 }
 

@@ -1,8 +1,11 @@
-// How the mma.sync kernel reads its operands: weights straight into registers, tokens through
-// shared memory. In each step of 128 columns, lane t of a quad owns columns 32t to 32t + 31.
+// How the mma.sync kernel's operands reach its lanes. In each step of 128 columns, lane t of a quad
+// owns columns 32t to 32t + 31.
 //
-// A loader works out its addresses when it is made, before the wait for the kernel ahead. Each
-// fetch then takes the next of the warp's steps.
+// Weights too go by asynchronous copies, though no other lane reads them: ptxas gives all of a loop's
+// ordinary loads one scoreboard, so that waiting for the oldest waits for the newest.
+//
+// A loader works out its addresses when it is made, before the wait for the kernel ahead. Each fetch
+// then takes the next of the warp's steps. `stage` is an offset in bytes.
 #pragma once
 
 #include "cuda/sm80/tile.cuh"
@@ -13,127 +16,128 @@ struct Steps {
   int first, stride;
 };
 
-// A lane's 32 weights in each of its two rows of a group, and two bytes of each row's scales.
-struct WeightChunk {
-  uint4 codes[2];
-  uint32_t scales[2];
-};
-
 // Also keeps ptxas from putting off the address's arithmetic until after the wait.
 FOURGE_DEVICE void touch(const void* address, bool valid) {
   if (valid) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Up to 16 bytes from any address, and zeros after them.
-static __device__ __noinline__ uint4 load_bytewise(const uint8_t* source, int count) {
-  uint32_t words[4] = {};
-#pragma unroll
-  for (int i = 0; i < 16; ++i) words[i / 4] |= i < count ? source[i] << 8 * (i % 4) : 0;
-  return {words[0], words[1], words[2], words[3]};
+// Copies 4 or 16 bytes from any address: `count` of them, then zeros.
+static __device__ __noinline__ void copy_bytewise(uint32_t target, const uint8_t* source, int count, int bytes) {
+  for (int i = 0; i < bytes; ++i) *static_cast<uint8_t*>(__cvta_shared_to_generic(target + i)) = i < count ? source[i] : 0;
 }
 
+// A group's stage has 16 bytes of codes from each lane for each of its rows, then a word of scales
+// from each lane: lane t brings row t % 2's, for half t / 2 of the step.
 template <class Config>
 class WeightLoader {
   static constexpr int kGroups = Config::kRowGroups;
+  static constexpr int kCodeBytes = 16 * kWarp;
 
  public:
-  FOURGE_DEVICE WeightLoader(const Product& product, int batch, int first_group, Steps steps) {
+  FOURGE_DEVICE WeightLoader(const Product& product, int batch, int first_group, Steps steps, uint32_t warp_memory, int knob) {
     const fourge_tensor& w = product.w;
+    const int t = lane_in_quad();
     const bool wide_blocks = kMayBeWide && w.block == 32;
-    const uint32_t column = steps.first * kStep + 32 * lane_in_quad();
-    const uint32_t block = wide_blocks ? column / 32 : column / 16;
-    const uint32_t band_bytes = static_cast<uint32_t>(scale_tiles_per_row(w)) * ScaleTile::kBytes;
-    codes_ = row_codes(w, batch, 0) + column / 2;
-    scales_ = row_scales(w, batch, 0) + scale_offset(block & ~1U);
-    selector_ = wide_blocks ? 0x4400 + block % 2 * 0x11 : 0x4410;
-    columns_left_ = static_cast<int>(w.columns - column);
+    const int column = steps.first * kStep + 32 * t;
+    const int first_tile = wide_blocks ? steps.first : 2 * steps.first + t / 2;
+    columns_left_ = static_cast<int>(w.columns) - column;
+    // Its word of scales starts up to a chunk before its own columns.
+    scale_lead_ = wide_blocks ? 32 * t : t % 2 * 32;
     stride_ = steps.stride * kStep;
     scale_stride_ = steps.stride * (wide_blocks ? 1 : 2) * ScaleTile::kBytes;
     aligned_ = Config::kSplitsK || has_aligned_codes(w);
+    codes_target_ = warp_memory + 16 * lane_index();
+    scales_target_ = warp_memory + 2 * kCodeBytes + 4 * lane_index();
+    scales_read_ = warp_memory + 2 * kCodeBytes + 16 * quad_index() + (wide_blocks ? t : t / 2 * 8 + t % 2 * 2);
+    selector_ = wide_blocks ? 0x4400 + t % 2 * 0x11 : 0x4410;
+    scales_read_ &= ~1U;
+    if (knob & 1) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy_));
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      const uint32_t row = Config::weight_row(product, first_group + i / 2, quad_index(), i % 2);
-      rows_[i] = {row * (static_cast<uint32_t>(w.columns) / 16), row / ScaleTile::kRows * band_bytes + ScaleTile::row_offset(row % ScaleTile::kRows)};
-      touch(codes_of(i), columns_left_ > 0);
-      touch(scales_ + rows_[i].scales, columns_left_ > 0);
+    for (int group = 0; group < kGroups; ++group) {
+      const auto row = [&](int half) { return Config::weight_row(product, first_group + group, quad_index(), half); };
+      const uint32_t rows[2] = {static_cast<uint32_t>(row(0)), static_cast<uint32_t>(row(1))};
+      scales_[group] = row_scales(w, batch, t % 2 == 0 ? rows[0] : rows[1]) + first_tile * ScaleTile::kBytes;
+      touch(scales_[group], columns_left_ > 0);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        codes_[group][half] = row_codes(w, batch, rows[half]) + column / 2;
+        touch(codes_[group][half], columns_left_ > 0);
+      }
     }
   }
 
-  // Past the rows' end the chunks keep what they held, and meet tokens of zero.
-  FOURGE_DEVICE void fetch(WeightChunk (&chunks)[kGroups]) {
+  // Starts the copies, with zeros past the rows' end.
+  FOURGE_DEVICE void fetch(uint32_t stage) {
+    const int scaled_columns = columns_left_ + scale_lead_;
 #pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) {
-      WeightChunk& chunk = chunks[i / 2];
-      if (aligned_) {
-        load(codes_of(i), chunk.codes[i % 2]);
-        load(scales_ + rows_[i].scales, chunk.scales[i % 2]);
-      } else if (columns_left_ > 0) {
-        // A row may end halfway through a chunk, and the scale after its last is padding.
-        chunk.codes[i % 2] = load_bytewise(codes_of(i), columns_left_ / 2);
-        chunk.scales[i % 2] = load_bytewise(scales_ + rows_[i].scales, min(columns_left_ / 16, 2)).x;
+    for (int group = 0; group < kGroups; ++group) {
+      const uint32_t offset = stage + group * kGroupBytes;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t target = codes_target_ + offset + half * kCodeBytes;
+        if (aligned_) {
+          asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(codes_[group][half]), "r"(columns_left_ > 0 ? 16 : 0), "l"(policy_) : "memory");
+        } else {
+          copy_bytewise(target, codes_[group][half], columns_left_ / 2, 16);
+        }
+        codes_[group][half] += stride_ / 2;
       }
+      if (aligned_) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(scales_target_ + offset), "l"(scales_[group]), "r"(scaled_columns > 0 ? 4 : 0) : "memory");
+      } else {
+        // A row may end halfway through a chunk, and the scale after its last is padding.
+        copy_bytewise(scales_target_ + offset, scales_[group], scaled_columns / (selector_ == 0x4410 ? 16 : 32), 4);
+      }
+      scales_[group] += scale_stride_;
     }
-    codes_ += stride_ / 2;
-    scales_ += scale_stride_;
     columns_left_ -= stride_;
   }
 
-  // The scales of the two halves of a row's chunk.
-  [[nodiscard]] FOURGE_DEVICE uint32_t scales_of(const WeightChunk& chunk, int row) const {
-    return kMayBeWide ? permute_bytes(chunk.scales[row], 0, selector_) : chunk.scales[row];
+  [[nodiscard]] FOURGE_DEVICE uint4 codes(uint32_t stage, int group, int half) const {
+    return read_shared<uint4>(codes_target_ + stage + group * kGroupBytes + half * kCodeBytes);
+  }
+
+  // The scales of the two halves of a row's chunk, for the step that was fetched `age` fetches ago.
+  // Past the row's end the word that was copied holds padding.
+  [[nodiscard]] FOURGE_DEVICE uint32_t scales(uint32_t stage, int group, int half, int age) const {
+    uint32_t bytes = 0;
+    if (columns_left_ + age * stride_ > 0) bytes = read_shared<uint16_t>(scales_read_ + stage + group * kGroupBytes + 4 * half);
+    return kMayBeWide ? permute_bytes(bytes, 0, selector_) : bytes;
   }
 
  private:
   static constexpr bool kMayBeWide = std::is_same_v<typename Config::Format, Mxfp4>;
 
-  // Offsets within the matrix, to save registers: codes in units of 8 bytes, scales in bytes.
-  struct Row {
-    uint32_t codes, scales;
-  };
-
-  [[nodiscard]] FOURGE_DEVICE const uint8_t* codes_of(int row) const { return codes_ + uint64_t{rows_[row].codes} * 8; }
-
-  // Not through the read-only path: the kernel before this one may have been writing the weights.
-  FOURGE_DEVICE void load(const uint8_t* source, uint4& to) const {
-    asm volatile(
-        "{ .reg .pred p; setp.gt.s32 p, %5, 0; @p ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, "
-        "%3}, [%4]; }"
-        : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
-        : "l"(source), "r"(columns_left_));
-  }
-
-  FOURGE_DEVICE void load(const uint8_t* source, uint32_t& to) const {
-    asm volatile("{ .reg .pred p; setp.gt.s32 p, %2, 0; @p ld.global.u16 %0, [%1]; }" : "+r"(to) : "l"(source), "r"(columns_left_));
-  }
-
-  Row rows_[2 * kGroups];
-  const uint8_t* codes_;
-  const uint8_t* scales_;
+  const uint8_t* codes_[kGroups][2];
+  const uint8_t* scales_[kGroups];
+  uint64_t policy_;
+  uint32_t codes_target_;
+  uint32_t scales_target_;
+  uint32_t scales_read_;
   uint32_t selector_;
   int columns_left_;
-  uint32_t stride_;
+  int scale_lead_;
+  int stride_;
   uint32_t scale_stride_;
   bool aligned_;
 };
 
-// The stages of a tile's tokens, shared by a team: the `Threads` that multiply the same columns.
+// A tile's tokens, shared by a team: the `Threads` that multiply the same columns.
 template <int Tokens, int Threads>
 class TokenLoader {
-  static constexpr int kTokenBytes = kStep * 2;
   static constexpr int kChunks = kTokenBytes / 16;
   static constexpr int kAtOnce = Threads / kChunks;
 
  public:
-  FOURGE_DEVICE TokenLoader(const fourge_tensor& x, int batch, int first_token, Steps steps,
-                            void* team_memory) {
+  FOURGE_DEVICE TokenLoader(const fourge_tensor& x, int batch, int first_token, Steps steps, uint32_t team_memory) {
     const int token = threadIdx.x % Threads / kChunks;
     const int chunk = threadIdx.x % kChunks;
     const int column = steps.first * kStep + 8 * chunk;
     source_ = static_cast<const uint16_t*>(x.data) + element_index(x, batch, first_token + token, column);
-    target_ = shared_address(team_memory) + offset(token, chunk);
+    target_ = team_memory + offset(token, chunk);
 #pragma unroll
-    for (int word = 0; word < 4; ++word)
-      reads_[word] = shared_address(team_memory) + offset(quad_index() % Tokens, 4 * lane_in_quad() + word);
+    for (int word = 0; word < 4; ++word) reads_[word] = team_memory + offset(quad_index() % Tokens, 4 * lane_in_quad() + word);
     tokens_left_ = static_cast<int>(x.rows) - first_token - token;
     columns_left_ = static_cast<int>(x.columns) - column;
     stride_ = steps.stride * kStep;
@@ -142,40 +146,26 @@ class TokenLoader {
     pin(reads_);
   }
 
-  // Starts a copy, with zeros for what lies outside x.
-  FOURGE_DEVICE void fetch(const fourge_tensor& x, int stage) {
+  // Starts the copies, with zeros for what lies outside x.
+  FOURGE_DEVICE void fetch(const fourge_tensor& x, uint32_t stage) {
 #pragma unroll
     for (int token = 0; token < Tokens; token += kAtOnce) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target_ + (stage * Tokens + token) *
-                                                                                       kTokenBytes),
-                   "l"(source_ + token * x.row_stride),
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target_ + stage + token * kTokenBytes), "l"(source_ + token * x.row_stride),
                    "r"(columns_left_ > 0 && token < tokens_left_ ? 16 : 0)
                    : "memory");
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
     source_ += stride_;
     columns_left_ -= stride_;
   }
 
-  // Until all but the `Pending` latest copies have arrived.
-  template <int Pending>
-  FOURGE_DEVICE void wait() const {
-    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-    synchronize();
-  }
-
-  FOURGE_DEVICE void synchronize() const { Threads == kWarp ? __syncwarp() : __syncthreads(); }
-
   // Eight of the lane's 32 columns, for its quad's token in a group of eight.
-  [[nodiscard]] FOURGE_DEVICE uint4 read(int stage, int eight, int word) const {
-    return read_shared<uint4>(reads_[word] + (stage * Tokens + 8 * eight) * kTokenBytes);
+  [[nodiscard]] FOURGE_DEVICE uint4 read(uint32_t stage, int eight, int word) const {
+    return read_shared<uint4>(reads_[word] + stage + 8 * eight * kTokenBytes);
   }
 
  private:
   // Two quads read at once; the swizzle gives their eight lanes different banks.
-  static FOURGE_DEVICE int offset(int token, int chunk) {
-    return token * kTokenBytes + (chunk ^ (chunk / 8 * 2) ^ (token & 1)) * 16;
-  }
+  static FOURGE_DEVICE int offset(int token, int chunk) { return token * kTokenBytes + (chunk ^ (chunk / 8 * 2) ^ (token & 1)) * 16; }
 
   const uint16_t* source_;
   uint32_t target_;

@@ -27,8 +27,10 @@ struct Config {
   static constexpr int kRowWarps = kSplitsK ? 1 : kGeneralWarps;
   static constexpr int kRowGroups = kRows / kRowWarps / 16;  // of a warp
   static constexpr int kTokenGroups = ceil_div(kTokens, 8);
+  static constexpr int kStages = kConfigs[Index].stages;
+  static constexpr int kStageBytes = stage_bytes(kConfigs[Index]);
   static constexpr int kTeamBytes = team_bytes(kConfigs[Index]);
-  static constexpr int kRegisters = !kSplitsK ? 232 : kRows == 16 ? 80 : 128;
+  static constexpr int kRegisters = !kSplitsK ? 232 : kRows == 16 ? 64 : kRows * kTokens <= 256 ? 96 : kRows == 32 ? 128 : 168;
 
   // A team's sums, by token and row of the tile. They replace its stages of tokens.
   static FOURGE_DEVICE int sum_slot(int token, int row) { return token * kRows + (row ^ (token / 2 * 8 % smaller(kRows, 32))); }

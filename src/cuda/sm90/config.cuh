@@ -24,6 +24,7 @@ struct alignas(16) TileNotes {
   int parts;  // to collect, or kPublishes
 };
 
+inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kPublishes = -1;
 
 template <int Index, class Format, class OperandElement>
@@ -38,9 +39,7 @@ struct Config {
   static constexpr int kSlicesPerStage = kTokens == 256 ? 1 : kSlicesPerRound;
   static constexpr int kOutputTokens = kTokens == 256 ? 64 : kTokens >= 64 ? 32 : 16;  // stored at a time
 
-  // Small tiles leave half an SM free, so that the next kernel can start and prefetch its weights.
-  static constexpr int kBlocksPerSm = kTokens <= 32 ? 2 : 1;
-  static constexpr int kTokenStages = kTokens == 128 ? 3 : kTokens == 64 ? 5 : 4;
+  static constexpr int kTokenStages = kTokens == 256 ? 4 : kTokens == 128 ? 3 : kTokens == 64 ? 5 : 8;
 
   // Registers move between whole warpgroups, so the largest tile brings two idle warps.
   static constexpr bool kMovesRegisters = kTokens == 256;
@@ -52,8 +51,8 @@ struct Config {
 
   // Weights get the shared memory that is left.
   static constexpr int kWeightStages =
-      (228 * 1024 / kBlocksPerSm - 1024 - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) - sizeof(TileNotes<kTokens>) -
-       sizeof(typename Decoder::Table) - 256) / sizeof(typename Decoder::Stage);
+      (kSharedBytes - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) - sizeof(TileNotes<kTokens>) -
+       sizeof(typename Decoder::Table) - 384) / sizeof(typename Decoder::Stage);
 
   using WeightCursor = Cursor<kWeightStages, 1>;
   using TokenCursor = Cursor<kTokenStages, kCluster>;

@@ -11,6 +11,7 @@ namespace fourge::gpu::sm90 {
 template <class Config>
 FOURGE_DEVICE void consume(const Parameters& parameters, typename Config::Shared& shared) {
   if (threadIdx.x == kConsumerThreads - 1) prefetch_weights<Config>(parameters);
+  warm_constants(parameters);
   __syncwarp();
   shared.table.fill(kConsumerThreads);
   MainLoop<Config> loop(parameters.product, shared);
@@ -30,7 +31,7 @@ FOURGE_DEVICE void consume(const Parameters& parameters, typename Config::Shared
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm) product_kernel(const __grid_constant__ Parameters parameters) {
+__global__ void __launch_bounds__(Config::kThreads, 1) product_kernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
   const int warp = warp_index();

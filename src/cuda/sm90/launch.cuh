@@ -16,8 +16,7 @@ template <fourge_type Operand>
 void launch_product(const Queue& queue, const Plan& plan, const Product& product, char* workspace) {
   with_config_and_format<true>(plan.config, product.w.type, [&]<int Index, class Format>() {
     using Kernel = Config<Index, Format, ElementOf<Operand>>;
-    constexpr int kSharedBytes = sizeof(typename Kernel::Shared);
-    static_assert((kSharedBytes + 1024) * Kernel::kBlocksPerSm <= 228 * 1024);
+    static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
     const bool copies_output = can_copy_output(product);
     const Parameters parameters{map_lines(product.x, Kernel::kTokens / Kernel::kCluster),
                         map_lines(product.w, has_halves(product) ? kHalfRows : kRows),

@@ -91,12 +91,11 @@ class Linear(nn.Module):
         return WeightView(self.qweight, self.dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        # Reading the tables directly avoids Module.__getattr__, which is slow beside a small product.
-        bias = self._parameters["bias"]
         if torch._C._is_any_autocast_enabled() or not isinstance(input, Tensor):
-            return linear(input, self.qweight, bias, activation=self.activation, precision=self.precision)
+            return self._through_linear(input)
         # A plain call needs nothing of `linear` but its operator, and decoding is bound by the host.
-        parts = self._buffers
+        # Reading the tables directly avoids Module.__getattr__, which is slow beside a small product.
+        parts, bias = self._buffers, self._parameters["bias"]
         result: Tensor = call(
             linear_op, input, None, None, None, 0,
             parts["codes"], parts[self._scales_name], parts["global_scale"], self.format, self.block,
@@ -104,13 +103,22 @@ class Linear(nn.Module):
         )  # fmt: skip
         return result
 
+    def _through_linear(self, input: Tensor | QTensor) -> Tensor:
+        result: Tensor = linear(
+            input, self.qweight, self.bias, activation=self.activation, precision=self.precision
+        )
+        return result
+
+    def _device(self) -> torch.device:
+        return self.qweight.device
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def move_but_keep_type(tensor: Tensor) -> Tensor:
             applied = fn(tensor)
             is_storage = any(tensor is buffer for buffer in self._buffers.values())
             return tensor.to(applied.device) if is_storage and applied.dtype != tensor.dtype else applied
 
-        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self.qweight.device)).dtype
+        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self._device())).dtype
         super()._apply(move_but_keep_type, recurse)  # type: ignore[no-untyped-call]
         return self
 

@@ -12,7 +12,7 @@ from fourge.bench import report, runner
 from fourge.bench.linear_cases import Layer, LinearCase
 from fourge.bench.linear_contenders import PEERS, ours
 from fourge.bench.runner import Contender, Outcome, Row
-from fourge.bench.suites import SUITES
+from fourge.bench.suites import SUITES, BlockSuite
 from fourge.bench.timing import EagerTimer, Method, median_seconds
 
 BRIEF = Method(graph=False, rounds=1, turn_seconds=0, pause_seconds=0)
@@ -45,6 +45,25 @@ def test_json_holds_a_checked_time_for_every_contender(device, capsys, options):
         assert [outcome["message"] for outcome in row["outcomes"].values()] == [None] * 5
         assert all(outcome["microseconds"] > 0 for outcome in row["outcomes"].values())
     assert len(document["speedups"]) == 6
+
+
+@pytest.mark.parametrize("options", [[], ["--prequantized"]])
+def test_one_command_checks_and_times_every_fused_suite(device, capsys, monkeypatch, options):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    arguments = ("norm", "swiglu", "mlp", *options, *SMALL, "-m", "1,70", "-c", "*", "--device", device)
+    status, out, _ = run_fourge(capsys, "bench", *arguments, "--json")
+    norm, swiglu, mlp = json.loads(out)
+    for row in (*norm["rows"], *swiglu["rows"], *mlp["rows"]):
+        assert {name: found["message"] for name, found in row["outcomes"].items() if found["message"]} == {}
+    assert status == 0
+    assert list(mlp["speedups"]["w4a8 over compiled-bf16"]) == [
+        "all", "flux M=1", "flux M=70", "llama M=1", "llama M=70"
+    ]  # fmt: skip
+    # NVFP4 writes 4.5 bits where a copy writes 16.
+    share, speedup = (
+        norm["speedups"][f"nvfp4 {words}"] for words in ("share of copy bandwidth", "over copy")
+    )
+    assert share["all"] == pytest.approx(speedup["all"] * (16 + 4.5) / 32)
 
 
 def test_table_and_saved_file_show_a_forced_kernel(device, capsys, tmp_path):
@@ -145,8 +164,10 @@ def test_speedups_are_geometric_means_over_rows_that_both_finished():
 
 
 def test_every_default_contender_exists():
-    known = {"w4a16", "w4a8", "w4a4"} | {peer.name for peers in PEERS.values() for peer in peers}
-    assert all(known.issuperset(suite.default_contenders) for suite in SUITES.values())
+    for suite in SUITES.values():
+        defaults = suite.default_contenders
+        wanted = {*defaults["cpu"], *defaults["cuda"]} if isinstance(suite, BlockSuite) else set(defaults)
+        assert wanted <= {*suite.names(CPU), *suite.names(torch.device("cuda"))}
 
 
 @pytest.mark.parametrize(
@@ -159,6 +180,8 @@ def test_every_default_contender_exists():
         (["-m", "1,x"], "-m is 'x'"),
         (["-c", "marlin"], "'marlin'"),
         (["--config", "fastest"], "'fastest'"),
+        (["mlp", "--config", "auto"], "--config applies only"),
+        (["mlp", "-n", 40, "-k", 64], "multiple of 16"),
         (["--save", "."], "cannot save"),
     ],
 )

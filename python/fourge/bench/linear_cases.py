@@ -17,9 +17,14 @@ SAMPLED_OUTPUTS = 512
 MAX_COPIES = 1024  # a toy layer would need millions to fill the rotation
 
 
-def _spread(size: int, count: int, device: torch.device) -> torch.Tensor:
+def spread(size: int, count: int, device: torch.device) -> torch.Tensor:
     """Evenly spaced indices that include both edges, where tiles are ragged."""
     return torch.linspace(0, size - 1, min(size, count), dtype=torch.float64, device=device).round().long()
+
+
+def copies(make_copy: Callable[[], Weight], bytes_each: float, rotate_bytes: int) -> list[Weight]:
+    count = math.ceil(rotate_bytes / bytes_each)
+    return [make_copy() for _ in range(min(max(count, 1), MAX_COPIES))]
 
 
 class Layer:
@@ -31,7 +36,7 @@ class Layer:
         plain = torch.empty(n, k, dtype=torch.bfloat16, device=device).normal_(std=k**-0.5)
         self.weight = fourge.quantize(plain)
         self.bias = torch.randn(n, dtype=torch.bfloat16, device=device) if gelu else None
-        self._sampled = _spread(n, SAMPLED_OUTPUTS, device)
+        self._sampled = spread(n, SAMPLED_OUTPUTS, device)
         self._sampled_weight = self.weight.dequantize()[self._sampled].double()
         self._rotate_bytes = rotate_bytes
         self._rotations: dict[str, list[Any]] = {}
@@ -39,8 +44,7 @@ class Layer:
     def rotation(self, form: str, bits: float, make_copy: Callable[[], Weight]) -> list[Weight]:
         """Copies of the weight in one form, which are made once for all token counts."""
         if form not in self._rotations:
-            count = math.ceil(self._rotate_bytes / (self.n * self.k * bits / 8))
-            self._rotations[form] = [make_copy() for _ in range(min(max(count, 1), MAX_COPIES))]
+            self._rotations[form] = copies(make_copy, self.n * self.k * bits / 8, self._rotate_bytes)
         return self._rotations[form]
 
     def activate(self, z: torch.Tensor) -> torch.Tensor:
@@ -50,7 +54,7 @@ class Layer:
         """Relative L2 error of `result` as this layer's output for `x`."""
         if not result.isfinite().all():
             return math.inf
-        tokens = _spread(len(x), SAMPLED_TOKENS, self.device)
+        tokens = spread(len(x), SAMPLED_TOKENS, self.device)
         bias = None if self.bias is None else self.bias[self._sampled].double()
         expected = self.activate(F.linear(x[tokens].double(), self._sampled_weight, bias))
         # A few outputs may all cancel to nearly zero, so they are measured against their usual size.

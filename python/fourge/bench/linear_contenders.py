@@ -13,6 +13,8 @@ from fourge.bench.runner import Contender, Entry
 
 PRECISIONS = ("w4a16", "w4a8", "w4a4")
 
+MAX_SHAPES = 256  # by default, torch.compile gives up after eight
+
 EXACT_BOUND = 1e-4
 W4A8_BOUND = 0.04
 W4A8_TOKEN_BOUND = 0.07
@@ -27,6 +29,10 @@ def _entry(
     case: LinearCase, call: Callable[[Weight], torch.Tensor], weights: Iterable[Weight], tolerance: float
 ) -> Entry:
     return Entry([partial(call, weight) for weight in weights], partial(case.layer.error, case.x), tolerance)
+
+
+def nvfp4_weights(layer: Layer) -> list[fourge.QTensor]:
+    return layer.rotation("nvfp4", 4.5, partial(copy.deepcopy, layer.weight))
 
 
 def _fourge(precision: str, config: str | None, case: LinearCase) -> Entry:
@@ -47,7 +53,7 @@ def _fourge(precision: str, config: str | None, case: LinearCase) -> Entry:
         partial(
             fourge.linear, x, weight, layer.bias, activation=activation, precision=precision, config=config
         )
-        for weight in layer.rotation("nvfp4", 4.5, partial(copy.deepcopy, layer.weight))
+        for weight in nvfp4_weights(layer)
     ]
     return Entry(
         calls, partial(layer.error, operand), bound + OUTPUT_ROUNDING + layer.gelu * ACTIVATION_BOUND
@@ -59,7 +65,7 @@ def ours(precision: str, config: str | None = None) -> Contender[LinearCase]:
     return Contender(name, partial(_fourge, precision, config), ours=True, may_refuse=config is not None)
 
 
-def _plain_weights(layer: Layer, dtype: torch.dtype) -> list[torch.Tensor]:
+def plain_weights(layer: Layer, dtype: torch.dtype) -> list[torch.Tensor]:
     return layer.rotation(str(dtype), 8 * dtype.itemsize, partial(layer.weight.dequantize, dtype))
 
 
@@ -70,33 +76,41 @@ def _plain_call(case: LinearCase, dtype: torch.dtype) -> Callable[[torch.Tensor]
 
 
 def _eager(dtype: torch.dtype, case: LinearCase) -> Entry:
-    return _entry(case, _plain_call(case, dtype), _plain_weights(case.layer, dtype), PEER_16_BIT_BOUND)
+    return _entry(case, _plain_call(case, dtype), plain_weights(case.layer, dtype), PEER_16_BIT_BOUND)
+
+
+def compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Compiled for each shape, and once only, however many contenders call the function."""
+    call = torch.compile(function, fullgraph=True, dynamic=False)
+    torch._dynamo.config.recompile_limit = MAX_SHAPES
+    return call
 
 
 def _compiled(case: LinearCase) -> Entry:
-    torch.compiler.reset()  # or, after eight shapes, it would stop compiling
-    call = torch.compile(_plain_call(case, torch.bfloat16), fullgraph=True, dynamic=False)
-    return _entry(case, call, _plain_weights(case.layer, torch.bfloat16), PEER_16_BIT_BOUND)
+    call = compiled(_plain_call(case, torch.bfloat16))
+    return _entry(case, call, plain_weights(case.layer, torch.bfloat16), PEER_16_BIT_BOUND)
 
 
 def _gelu_epilogue(case: LinearCase) -> Entry:
     if case.layer.bias is None:
         raise ValueError("this peer computes only layers with a bias and GELU")
     call = partial(torch._addmm_activation, case.layer.bias, case.x, use_gelu=True)
-    weights = [weight.T for weight in _plain_weights(case.layer, torch.bfloat16)]
+    weights = [weight.T for weight in plain_weights(case.layer, torch.bfloat16)]
     return _entry(case, call, weights, PEER_16_BIT_BOUND)
 
 
-def _fp8(case: LinearCase) -> Entry:
+def cublas_fp8(
+    layer: Layer, x: torch.Tensor, prequantized: bool
+) -> tuple[Callable[[torch.Tensor], torch.Tensor], list[torch.Tensor]]:
     """FP8 at its fastest: static scales, so that quantizing the input is one cast, and short sums."""
-    layer, fp8 = case.layer, torch.float8_e4m3fn
-    x = case.x.to(fp8) if case.prequantized else case.x
+    fp8 = torch.float8_e4m3fn
+    x = x.to(fp8) if prequantized else x
     x_scale = torch.ones((), device=layer.device)
     weight_scale = x_scale * layer.k**-0.5
     weights = layer.rotation("fp8", 8, lambda: layer.weight.dequantize().div_(weight_scale).to(fp8).T)
 
-    def call(weight: torch.Tensor) -> torch.Tensor:
-        z = torch._scaled_mm(
+    def product(weight: torch.Tensor) -> torch.Tensor:
+        return torch._scaled_mm(
             x.to(fp8),
             weight,
             x_scale,
@@ -105,9 +119,13 @@ def _fp8(case: LinearCase) -> Entry:
             out_dtype=torch.bfloat16,
             use_fast_accum=True,
         )
-        return layer.activate(z)
 
-    return _entry(case, call, weights, PEER_8_BIT_BOUND)
+    return product, weights
+
+
+def _fp8(case: LinearCase) -> Entry:
+    product, weights = cublas_fp8(case.layer, case.x, case.prequantized)
+    return _entry(case, lambda weight: case.layer.activate(product(weight)), weights, PEER_8_BIT_BOUND)
 
 
 def _humming_layer(layer: Layer) -> torch.nn.Module:

@@ -1,10 +1,12 @@
 """Writes results as a table or as JSON, a row at a time, so that a run cut short keeps its rows."""
 
 import dataclasses
+import functools
+import itertools
 import json
 import platform
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from typing import Protocol, TextIO
 
@@ -39,24 +41,39 @@ def describe(suite: str, device: torch.device, method: Method) -> Setting:
     return Setting(suite, name, versions, method)
 
 
-def _geometric_speedups(rows: Sequence[Row], ours: str, peer: str) -> dict[str, float]:
+def _speed(outcome: Outcome) -> float | None:
+    return outcome.microseconds and 1 / outcome.microseconds
+
+
+def _bandwidth(outcome: Outcome) -> float | None:
+    return outcome.microseconds and outcome.bytes_moved and outcome.bytes_moved / outcome.microseconds
+
+
+def _geometric_ratios(
+    rows: Sequence[Row], ours: str, peer: str, rate: Callable[[Outcome], float | None]
+) -> dict[str, float]:
     ratios: dict[str, list[float]] = {}
     for row in rows:
-        our_time, peer_time = row.outcomes[ours].microseconds, row.outcomes[peer].microseconds
-        if our_time and peer_time:
-            for group in ("all", f"M={row.sizes['M']}"):
-                ratios.setdefault(group, []).append(peer_time / our_time)
+        our_rate, peer_rate = rate(row.outcomes[ours]), rate(row.outcomes[peer])
+        if our_rate and peer_rate:
+            for group in ("all", f"{row.sizes.get('model', '')} M={row.sizes['M']}".strip()):
+                ratios.setdefault(group, []).append(our_rate / peer_rate)
     return {group: statistics.geometric_mean(values) for group, values in ratios.items()}
 
 
 def speedups(rows: Sequence[Row], contenders: Sequence[Contender[CaseT]]) -> Speedups:
-    """Geometric means of a peer's time over ours, on the rows where both have one."""
-    return {
-        f"{ours.name} over {peer.name}": means
-        for ours in contenders
-        for peer in contenders
-        if ours.ours and not peer.ours and (means := _geometric_speedups(rows, ours.name, peer.name))
-    }
+    """Geometric means of a peer's time over ours, on the rows where both have one.
+
+    A copy moves other bytes than we do, so with that peer the bandwidths are compared as well.
+    """
+    ratios = {}
+    for ours, peer in itertools.product(contenders, repeat=2):
+        if ours.ours and not peer.ours:
+            compare = functools.partial(_geometric_ratios, rows, ours.name, peer.name)
+            ratios[f"{ours.name} over {peer.name}"] = compare(_speed)
+            if peer.name == "copy":
+                ratios[f"{ours.name} share of copy bandwidth"] = compare(_bandwidth)
+    return {title: means for title, means in ratios.items() if means}
 
 
 class Report(Protocol):
@@ -96,7 +113,7 @@ def _method_in_words(method: Method) -> str:
     words = [
         "graph replays" if method.graph else "eager calls",
         f"{method.rounds} x {method.turn_seconds * 1e3:g} ms",
-        f"rotating {method.rotate_bytes / 2**20:g} MiB of weights" if method.rotate_bytes else "one weight",
+        f"rotating {method.rotate_bytes / 2**20:g} MiB" if method.rotate_bytes else "one weight",
     ]
     return ", ".join(words + ["activations already quantized"] * method.prequantized)
 

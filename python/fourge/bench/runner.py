@@ -1,9 +1,9 @@
 """Checks and times contenders on cases, whatever the operation."""
 
 import importlib.util
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import torch
 
@@ -12,7 +12,7 @@ from fourge.bench.timing import Call, Method, Timer, make_timer, median_seconds
 
 class Case(Protocol):
     @property
-    def sizes(self) -> dict[str, int]:
+    def sizes(self) -> Mapping[str, int | str]:
         """Names the case in a report. "M" is its number of tokens."""
 
 
@@ -25,8 +25,10 @@ class Entry:
 
     calls: Sequence[Call]
     """The same computation on each copy of the weights."""
-    error_of: Callable[[torch.Tensor], float]
+    error_of: Callable[[Any], float]
     tolerance: float
+    bytes_moved: int | None = None
+    """What a call must read and write, where memory is the limit."""
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,12 @@ class Outcome:
     error: float | None = None
     weight_copies: int | None = None
     message: str | None = None
+    bytes_moved: int | None = None
 
 
 @dataclass(frozen=True)
 class Row:
-    sizes: dict[str, int]
+    sizes: dict[str, int | str]
     outcomes: dict[str, Outcome]
 
 
@@ -67,7 +70,9 @@ def _enter(
     except Exception as failure:  # other people's kernels raise anything, and the rest must still run
         return Outcome("failed", message=f"{type(failure).__name__}: {failure}"), None
     if error <= entry.tolerance:
-        return Outcome("ok", error=error, weight_copies=len(entry.calls)), timer
+        return Outcome(
+            "ok", error=error, weight_copies=len(entry.calls), bytes_moved=entry.bytes_moved
+        ), timer
     return Outcome("wrong", message=f"relative error {error:.3g}, above {entry.tolerance:.3g}"), None
 
 
@@ -79,7 +84,7 @@ def _run_case(
     timers = {name: timer for name, (_, timer) in entered.items() if timer is not None}
     for name, seconds in median_seconds(timers, method).items():
         outcomes[name].microseconds = seconds * 1e6
-    return Row(case.sizes, outcomes)
+    return Row(dict(case.sizes), outcomes)
 
 
 def run(

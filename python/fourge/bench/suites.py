@@ -1,12 +1,16 @@
 """The shapes that are measured, by which method, and against whom."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, Self
 
 import torch
 
 import fourge
+from fourge.bench.block_cases import BlockCase, Workload, mlp_cases, norm_cases, swiglu_cases
+from fourge.bench.block_contenders import MLP_CONTENDERS, NORM_CONTENDERS, SWIGLU_CONTENDERS
 from fourge.bench.linear_cases import LinearCase, linear_cases
 from fourge.bench.linear_contenders import PEERS, PRECISIONS, ours
 from fourge.bench.runner import Contender
@@ -15,7 +19,7 @@ from fourge.bench.timing import Method
 _PLAIN = (*PRECISIONS, "torch-fp32", "torch-bf16", "cublas-bf16", "cublas-fp8", "humming-w4a16")
 
 
-def _matching(kind: str, patterns: Sequence[str], names: Sequence[str]) -> list[str]:
+def matching(kind: str, patterns: Sequence[str], names: Sequence[str]) -> list[str]:
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in names):
             raise ValueError(f"{kind} {pattern!r} is none of this device's: {', '.join(names)}")
@@ -28,7 +32,7 @@ def _kernels(device: torch.device, configs: Sequence[str]) -> list[str]:
     return [
         name + colon + splits
         for pattern, colon, splits in (config.partition(":") for config in dict.fromkeys(configs))
-        for name in _matching("config", [pattern], names)
+        for name in matching("config", [pattern], names)
     ]
 
 
@@ -42,26 +46,78 @@ class LinearSuite:
     method: Method = field(default_factory=Method)
     default_contenders: Sequence[str] = _PLAIN
 
+    def resized(self, shapes: Sequence[tuple[int, int]], tokens: Sequence[int]) -> Self:
+        return replace(self, shapes=shapes or self.shapes, tokens=tokens or self.tokens)
+
+    def names(self, device: torch.device) -> list[str]:
+        return [*PRECISIONS, *(peer.name for peer in PEERS[device.type])]
+
     def cases(self, device: torch.device) -> Iterator[LinearCase]:
         return linear_cases(self.shapes, self.tokens, self.gelu, device, self.method)
 
     def contenders(
         self, device: torch.device, names: Sequence[str] = (), configs: Sequence[str] = ()
     ) -> list[Contender[LinearCase]]:
-        """Names and configs may hold wildcards. Each precision enters once for each config."""
-        peers = PEERS[device.type]
-        known = [*PRECISIONS, *(peer.name for peer in peers)]
-        chosen = _matching("contender", names, known) or self.default_contenders
+        """Configs may hold wildcards. Each precision enters once for each config."""
+        chosen = names or self.default_contenders
         kernels = _kernels(device, configs or ["auto"])
         return [
             ours(precision, None if kernel == "auto" else kernel)
             for precision in PRECISIONS
             if precision in chosen
             for kernel in kernels
-        ] + [peer for peer in peers if peer.name in chosen]
+        ] + [peer for peer in PEERS[device.type] if peer.name in chosen]
 
 
-SUITES = {
+@dataclass(frozen=True)
+class BlockSuite:
+    """A fused part of an MLP. Its sizes and default contenders are given for each type of device."""
+
+    make_cases: Callable[[Workload, torch.device, Method], Iterator[BlockCase]]
+    known: Sequence[Contender[Any]]
+    workloads: Mapping[str, Sequence[Workload]]
+    default_contenders: Mapping[str, Sequence[str]]
+    method: Method = field(default_factory=Method)
+
+    def resized(self, shapes: Sequence[tuple[int, int]], tokens: Sequence[int]) -> Self:
+        """A shape is an MLP's inner and outer widths."""
+        if any(inner % 16 for inner, _ in shapes):
+            raise ValueError("-n is an MLP's inner width, so it must be a multiple of 16")
+        workloads = {
+            kind: [
+                Workload(work.model, inner, width, tokens or work.tokens)
+                for work in given
+                for inner, width in shapes or [(work.inner, work.width)]
+            ]
+            for kind, given in self.workloads.items()
+        }
+        return replace(self, workloads=workloads)
+
+    def names(self, device: torch.device) -> list[str]:
+        return [contender.name for contender in self.known]
+
+    def cases(self, device: torch.device) -> Iterator[BlockCase]:
+        for work in self.workloads[device.type]:
+            yield from self.make_cases(work, device, self.method)
+
+    def contenders(
+        self, device: torch.device, names: Sequence[str] = (), configs: Sequence[str] = ()
+    ) -> list[Contender[Any]]:
+        if configs:
+            raise ValueError("--config applies only to the suites of one linear layer")
+        chosen = names or self.default_contenders[device.type]
+        return [contender for contender in self.known if contender.name in chosen]
+
+
+Suite = LinearSuite | BlockSuite
+
+_FLUX = partial(Workload, "flux", 12288, 3072)
+_LLAMA_8B = partial(Workload, "llama", 14336, 4096)
+_HALF_FLUX = partial(Workload, "flux", 6144, 1536)
+_LLAMA_1B = partial(Workload, "llama", 8192, 2048)
+_STAGED = ("w4a16", "w4a8", "staged-w4a16", "staged-w4a8", "eager-bf16")
+
+SUITES: dict[str, Suite] = {
     "quick": LinearSuite([(12288, 3072)], [1, 16, 256]),
     "dense": LinearSuite(
         [(12288, 3072), (3072, 12288), (4096, 4096), (28672, 4096), (8192, 28672)],
@@ -87,5 +143,32 @@ SUITES = {
         [16, 128, 512, 4096],
         method=Method(calls_per_graph=40, pause_seconds=0, rotate_bytes=0, prequantized=True),
         default_contenders=("w4a8", "cublas-bf16", "torch-bf16"),
+    ),
+    "norm": BlockSuite(
+        norm_cases,
+        NORM_CONTENDERS,
+        {"cuda": [_FLUX([256, 4096, 32768])], "cpu": [_FLUX([256, 4096])]},
+        {
+            "cuda": ("nvfp4", "bf16", "staged-nvfp4", "eager-bf16", "compiled-bf16", "copy"),
+            "cpu": ("nvfp4", "bf16", "staged-nvfp4", "eager-bf16", "copy"),
+        },
+    ),
+    "swiglu": BlockSuite(
+        swiglu_cases,
+        SWIGLU_CONTENDERS,
+        {"cuda": [_LLAMA_8B([4096])], "cpu": [_LLAMA_1B([16, 256])]},
+        {
+            "cuda": ("w4a16", "w4a8", "bf16", "fp8", "compiled-bf16", "cublas-bf16+gate", "cublas-fp8+gate"),
+            "cpu": _STAGED,
+        },
+    ),
+    "mlp": BlockSuite(
+        mlp_cases,
+        MLP_CONTENDERS,
+        {
+            "cuda": [_FLUX([4096]), _LLAMA_8B([1, 16, 4096])],
+            "cpu": [_HALF_FLUX([256]), _LLAMA_1B([1, 16, 256])],
+        },
+        {"cuda": ("w4a16", "w4a8", "staged-w4a8", "compiled-bf16"), "cpu": _STAGED},
     ),
 }

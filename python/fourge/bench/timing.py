@@ -6,11 +6,13 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+from torch.utils._pytree import tree_leaves
 
-Call = Callable[[], torch.Tensor]
+Call = Callable[[], Any]
+"""Returns a tensor or a QTensor."""
 
 # Long enough that starting a graph, or waiting for the device, is lost in it.
 SAMPLE_SECONDS = 1e-3
@@ -33,7 +35,7 @@ class Method:
 
 
 class Timer(Protocol):
-    def result(self) -> torch.Tensor:
+    def result(self) -> Any:
         """What the timed code computes."""
 
     def sample(self, seconds: float) -> list[float]:
@@ -61,7 +63,7 @@ class EagerTimer:
         self._synchronize()
         return (time.perf_counter() - start) / count
 
-    def result(self) -> torch.Tensor:
+    def result(self) -> Any:
         return next(self._calls)()
 
     def sample(self, seconds: float) -> list[float]:
@@ -101,8 +103,10 @@ class GraphTimer:
         events[-1].synchronize()
         return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
 
-    def result(self) -> torch.Tensor:
-        self._output.fill_(torch.nan)
+    def result(self) -> Any:
+        # Of a QTensor, only the codes are sure to be the call's own: it may share its global scale.
+        written = tree_leaves(self._output)[0]
+        written.fill_(torch.nan if written.is_floating_point() else 0)
         self._graph.replay()
         return self._output
 

@@ -5,13 +5,13 @@ import dataclasses
 import itertools
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TextIO
 
 import torch
 import typer
 
 from fourge.bench import report, runner
-from fourge.bench.suites import SUITES, LinearSuite
+from fourge.bench.suites import SUITES, Suite, matching
 from fourge.bench.timing import Method
 from fourge.cli.device import DeviceOption, select_device
 from fourge.cli.errors import CommandError, reported
@@ -32,12 +32,11 @@ def _sizes(option: str, text: str, multiple: int = 1) -> list[int]:
     return [int(item) for item in _items(text)]
 
 
-def _resized(suite: LinearSuite, n: str, k: str, m: str) -> LinearSuite:
+def _resized(suite: Suite, n: str, k: str, m: str) -> Suite:
     rows, columns = _sizes("-n", n), _sizes("-k", k, multiple=16)
     if bool(rows) != bool(columns):
         raise CommandError("-n and -k describe a weight together, so give both")
-    shapes = list(itertools.product(rows, columns))
-    return dataclasses.replace(suite, shapes=shapes or suite.shapes, tokens=_sizes("-m", m) or suite.tokens)
+    return suite.resized(list(itertools.product(rows, columns)), _sizes("-m", m))
 
 
 def _adapted(
@@ -55,10 +54,62 @@ def _adapted(
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    name: str
+    suite: Suite
+    contenders: list[runner.Contender[Any]]
+
+    def measure(self, device: torch.device, table: TextIO | None, json_files: list[TextIO]) -> bool:
+        """Reports each row as it comes, and returns whether our results were right."""
+        setting = report.describe(self.name, device, self.suite.method)
+        reports: list[report.Report] = [report.JsonReport(setting, file) for file in json_files]
+        if table:
+            reports.append(report.TableReport(setting, table))
+        rows = []
+        for row in runner.run(self.suite.cases(device), self.contenders, device, self.suite.method):
+            rows.append(row)
+            for output in reports:
+                output.add(row)
+        for output in reports:
+            output.finish(report.speedups(rows, self.contenders))
+        return runner.passed(rows, self.contenders)
+
+
+def _runs(
+    suites: dict[str, Suite], device: torch.device, patterns: list[str], configs: list[str]
+) -> list[_Run]:
+    """A contender need not be in every suite, and a suite that has none of those named is left out."""
+    known = dict.fromkeys(name for suite in suites.values() for name in suite.names(device))
+    chosen = matching("contender", patterns, list(known))
+    runs = [_Run(name, suite, suite.contenders(device, chosen, configs)) for name, suite in suites.items()]
+    return [run for run in runs if run.contenders]
+
+
+def _measure_all(
+    runs: list[_Run], device: torch.device, table: TextIO | None, json_files: list[TextIO]
+) -> bool:
+    """The JSON of several suites is a list."""
+
+    def punctuate(mark: str) -> None:
+        for file in json_files if len(runs) > 1 else ():
+            print(mark, file=file, flush=True)
+
+    passed = True
+    for index, run in enumerate(runs):
+        punctuate("," if index else "[")
+        if index and table:
+            print(file=table)
+        passed &= run.measure(device, table, json_files)
+    punctuate("]")
+    return passed
+
+
 def bench(
-    suite_name: Annotated[
-        str, typer.Argument(metavar="[SUITE]", help=f"One of {', '.join(SUITES)}.")
-    ] = "quick",
+    suite_names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SUITE]...", help=f"Any of {', '.join(SUITES)}.", show_default="quick"),
+    ] = None,
     n: Annotated[str, typer.Option("-n", help="Your own output widths, with commas between.")] = "",
     k: Annotated[str, typer.Option("-k", help="Your own input widths.")] = "",
     m: Annotated[str, typer.Option("-m", help="Your own token counts.")] = "",
@@ -81,27 +132,21 @@ def bench(
     device_name: DeviceOption = None,
 ) -> None:
     """Time Fourge beside the peers that are installed, checking every result."""
-    if suite_name not in SUITES:
-        raise CommandError(f"suite {suite_name!r} is none of {', '.join(SUITES)}")
     device = select_device(device_name)
-    method = _adapted(SUITES[suite_name].method, device, eager, sustained, prequantized, rounds)
-    suite = dataclasses.replace(_resized(SUITES[suite_name], n, k, m), method=method)
+    suites = {}
     with reported(ValueError):
-        contenders = suite.contenders(device, _items(names), _items(config))
-    setting = report.describe(suite_name, device, method)
+        for name in suite_names or ["quick"]:
+            if name not in SUITES:
+                raise CommandError(f"suite {name!r} is none of {', '.join(SUITES)}")
+            method = _adapted(SUITES[name].method, device, eager, sustained, prequantized, rounds)
+            suites[name] = dataclasses.replace(_resized(SUITES[name], n, k, m), method=method)
+        runs = _runs(suites, device, _items(names), _items(config))
 
     with contextlib.ExitStack() as files:
-        reports: list[report.Report] = []
+        json_files: list[TextIO] = [sys.stdout] if as_json else []
         if save:
             with reported(OSError, context="cannot save"):
-                reports.append(report.JsonReport(setting, files.enter_context(save.open("w"))))
-        reports.append((report.JsonReport if as_json else report.TableReport)(setting, sys.stdout))
-        rows = []
-        for row in runner.run(suite.cases(device), contenders, device, method):
-            rows.append(row)
-            for output in reports:
-                output.add(row)
-        for output in reports:
-            output.finish(report.speedups(rows, contenders))
-    if not runner.passed(rows, contenders):
+                json_files.append(files.enter_context(save.open("w")))
+        passed = _measure_all(runs, device, None if as_json else sys.stdout, json_files)
+    if not passed:
         raise CommandError("one of Fourge's own results is wrong or missing")

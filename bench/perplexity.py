@@ -1,4 +1,4 @@
-"""Perplexity of a real model on real prose: unquantized, and in each precision.
+"""Perplexity of a real model on real prose: unquantized, and in each precision, unfused and fused.
 
 The model runs in fp32, so that quantization is the only difference. Fails if a precision misses its limit.
 """
@@ -15,9 +15,11 @@ from hopper_fp8 import EmulatedLinear
 
 import fourge
 
+PRECISIONS = ("w4a16", "w4a8", "w4a4")
 HOPPER = "w4a8, Hopper emulated"
 # Each variant, the one that it is held to, and how far their perplexities may differ.
 LIMITS = [("w4a16", "dequantized", 0.001), ("w4a8", "w4a16", 0.02), (HOPPER, "w4a16", 0.02)]
+LIMITS += [(f"{precision}, fused", precision, 0.01) for precision in PRECISIONS]
 
 
 @torch.inference_mode()
@@ -39,12 +41,15 @@ def emulated(converted: Any, layers: list[str], *, weights: bool, tokens: bool) 
 
 def variants(model: Any, breakdown: bool) -> Iterator[tuple[str, Any]]:
     yield "unquantized", model
-    layers = fourge.convert(model).converted
+    layers = fourge.convert(model, fuse=False).converted
     yield "dequantized", emulated(model, layers, weights=False, tokens=False)
-    for precision in ("w4a16", "w4a8", "w4a4"):
+    for precision in PRECISIONS:
         for name in layers:
             model.get_submodule(name).precision = precision
         yield precision, model
+        fourge.conversion.fuse(model)
+        yield f"{precision}, fused", model
+        fourge.conversion.unfuse(model)
     yield HOPPER, emulated(model, layers, weights=True, tokens=True)
     if breakdown:
         yield "  only its weights", emulated(model, layers, weights=True, tokens=False)

@@ -37,7 +37,7 @@ def save(arguments: argparse.Namespace) -> None:
     def record(name: str, _layer: torch.nn.Module, given: tuple[Tensor, ...]) -> None:
         inputs[name] = given[0][0].clone()
 
-    for name in fourge.convert(model, precision="w4a16").converted:
+    for name in fourge.convert(model, precision="w4a16", fuse=False).converted:
         model.get_submodule(name).register_forward_pre_hook(partial(record, name))
     with torch.no_grad():
         model(tokens[None])

@@ -10,8 +10,9 @@ CONTEXT = 96
 _COMMON = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None}
 
 
-def llama():
-    config = transformers.LlamaConfig(
+def llama(family="Llama", **options):
+    """Or another family that takes the same sizes."""
+    config = getattr(transformers, f"{family}Config")(
         hidden_size=64,
         intermediate_size=160,
         num_hidden_layers=2,
@@ -19,8 +20,9 @@ def llama():
         num_key_value_heads=2,
         max_position_embeddings=CONTEXT,
         **_COMMON,
+        **options,
     )
-    return transformers.LlamaForCausalLM(config).eval()
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 def gpt2():

@@ -1,16 +1,18 @@
-"""Quantizes the linear layers of a model in place."""
+"""Quantizes the linear layers of a model in place, and fuses its MLPs."""
 
 from collections.abc import Iterable
 
 import torch
 from torch import nn
 
+from fourge.conversion import fusion
 from fourge.conversion.eligibility import dense_weight, is_dense, reason_to_keep
-from fourge.conversion.module_index import ModuleIndex
-from fourge.conversion.report import ConversionReport, weight_bytes
+from fourge.conversion.fusion import fuse, unfuse
+from fourge.conversion.module_index import ModuleIndex, as_patterns
+from fourge.conversion.report import ConversionReport, FusionReport, weight_bytes
 from fourge.nn import Linear
 
-__all__ = ["ConversionReport", "convert"]
+__all__ = ["ConversionReport", "FusionReport", "convert", "fuse", "unfuse"]
 
 _FORWARD_HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -52,12 +54,17 @@ def convert(
     format: str = "nvfp4",
     precision: str = "w4a8",
     skip: str | Iterable[str] | None = ("lm_head",),
+    fuse: bool | str | Iterable[str] = True,
+    fuse_norms: bool = True,
 ) -> ConversionReport:
     """Replaces each `nn.Linear` and transformers `Conv1D` in `model` with a `fourge.nn.Linear`.
 
     `skip` names modules to leave alone, with all that they hold. A pattern matches whole parts of a
     dotted name and may hold wildcards: "mlp.gate" matches "layers.0.mlp.gate" but not "mlp.gate_proj".
     A layer that cannot be replaced safely stays too, and the report says why.
+
+    `fuse` chooses the MLPs to fuse: all, none, or those that such patterns match. `fuse_norms` adds the
+    norm before each, where that is safe.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"convert: model is a {type(model).__name__}, but must be a torch.nn.Module")
@@ -69,7 +76,7 @@ def convert(
     block = Linear.from_float(
         torch.zeros(1, 32, device="cpu"), format=format, precision=precision
     ).qweight.block
-    patterns = [skip] if isinstance(skip, str) else list(skip or ())
+    patterns = as_patterns(skip)
 
     index = ModuleIndex(model)
     report = ConversionReport(format, precision, bytes_before=weight_bytes(model))
@@ -81,5 +88,7 @@ def convert(
             index.replace(name, _quantized_twin(model.get_submodule(name), format, precision))
             report.converted.append(name)
     _leave_pytorch_fast_paths(model)
+    if fuse:
+        report.fusion = fusion.fuse(model, None if fuse is True else fuse, norms=fuse_norms)
     report.bytes_after = weight_bytes(model)
     return report

@@ -1,7 +1,6 @@
 """Decides which layers can be replaced without changing what the model computes."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
@@ -67,9 +66,8 @@ def _reason_in_weight(weight: torch.Tensor, block: int) -> str | None:
 
 
 def reason_to_keep(name: str, index: ModuleIndex, skip: Sequence[str], block: int) -> str | None:
-    for pattern in skip:
-        if any(fnmatchcase(f".{alias}.", f"*.{pattern}.*") for alias in index.aliases(name)):
-            return f"matches the skip pattern {pattern!r}"
+    if (pattern := index.first_match(name, skip)) is not None:
+        return f"matches the skip pattern {pattern!r}"
     layer = index.model.get_submodule(name)
     return (
         _reason_in_layer(layer)

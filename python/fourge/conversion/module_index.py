@@ -1,9 +1,14 @@
 """Finds the modules and parameters that a model holds under more than one name."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
 
 from torch import nn
+
+
+def as_patterns(given: str | Iterable[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
 
 
 class ModuleIndex:
@@ -22,6 +27,13 @@ class ModuleIndex:
     def aliases(self, name: str) -> list[str]:
         """All the names of a module or parameter, this one included."""
         return self._aliases[name]
+
+    def first_match(self, name: str, patterns: Sequence[str]) -> str | None:
+        """The first pattern that matches whole parts of one of a module's names."""
+        for pattern in patterns:
+            if any(fnmatchcase(f".{alias}.", f"*.{pattern}.*") for alias in self.aliases(name)):
+                return pattern
+        return None
 
     def first_names(self, wanted: Callable[[nn.Module], bool]) -> list[str]:
         return [name for name, module in self.model.named_modules() if wanted(module)]

@@ -23,6 +23,30 @@ def _abridged(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
 
 
+def _by_reason(verb: str, reasons: dict[str, str]) -> list[str]:
+    return [
+        f"{verb} {_abridged([name for name in reasons if reasons[name] == reason])}: {reason}"
+        for reason in dict.fromkeys(reasons.values())
+    ]
+
+
+@dataclass
+class FusionReport:
+    fused: dict[str, str | None] = field(default_factory=dict)
+    """Each fused MLP, and the norm that is fused with it, if one is."""
+    unfused: dict[str, str] = field(default_factory=dict)
+    """Why each of the other MLPs keeps its own forward pass."""
+
+    def lines(self) -> list[str]:
+        count, norms = len(self.fused), sum(norm is not None for norm in self.fused.values())
+        names = _abridged([name or "the model itself" for name in self.fused])
+        heading = f"Fused {count} MLP{'s' * (count > 1)}, {norms} with the norm before: {names}"
+        return [heading] * (count > 0) + _by_reason("Did not fuse", self.unfused)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines()) or "Found no MLP to fuse"
+
+
 @dataclass
 class ConversionReport:
     format: str
@@ -30,6 +54,7 @@ class ConversionReport:
     converted: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each of the other linear layers stayed as it was."""
+    fusion: FusionReport = field(default_factory=FusionReport)
     bytes_before: int = 0
     bytes_after: int = 0
 
@@ -47,7 +72,5 @@ class ConversionReport:
             f"Converted {len(self.converted)} of {total} linear layers to {self.format}, in {self.precision}"
         )
         lines = [f"{heading}: {_abridged(self.converted)}" if self.converted else heading]
-        for reason in dict.fromkeys(self.skipped.values()):
-            names = [name for name in self.skipped if self.skipped[name] == reason]
-            lines.append(f"Skipped {_abridged(names)}: {reason}")
-        return "\n".join([*lines, self.memory_summary()])
+        lines += [*_by_reason("Skipped", self.skipped), *self.fusion.lines(), self.memory_summary()]
+        return "\n".join(lines)

@@ -4,27 +4,29 @@ import math
 
 import torch
 
-import fourge
 import reference
+from samples import is_eight_bit, is_four_bit, is_plain
 
 # Relative error says little over fewer outputs than this.
 ENOUGH = 64
 
 
 def exact_operands(x, w, precision, input_scale=None):
-    if isinstance(x, fourge.QTensor):
-        return reference.values(x), reference.values(w)
-    if precision == "w4a4" and x.numel():
+    if precision == "w4a4" and is_four_bit(w) and isinstance(x, torch.Tensor) and x.numel():
         return reference.w4a4_activations(x, w.format, w.block, input_scale), reference.values(w)
-    return x.double(), reference.values(w)
+    return reference.values(x), reference.values(w)
 
 
-def limits(x, precision):
+def limits(x, w, precision):
     """For the whole product, and for one token or row."""
+    if not is_four_bit(w):
+        precision = "w4a16"
     if precision == "w4a8":
         return 0.04, 0.07
-    tf32 = precision == "w4a16" and isinstance(x, torch.Tensor) and x.is_cuda and x.dtype == torch.float32
-    return (1e-3, 1e-3) if tf32 else (1e-4, 1e-4)
+    if is_eight_bit(x) or is_eight_bit(w):
+        return 0.005, 0.005
+    fp32 = is_plain(x, torch.float32) or is_plain(w, torch.float32)
+    return (1e-3, 1e-3) if fp32 and precision == "w4a16" and x.device.type == "cuda" else (1e-4, 1e-4)
 
 
 def error_before_rounding(result, exact):
@@ -37,6 +39,44 @@ def error_before_rounding(result, exact):
 
 def ratio(error, size):
     return torch.where(error == 0, 0, error / size)
+
+
+def check_tokens(result, exact, limit, label):
+    """Holds each token's relative error, before the result's rounding, to `limit`."""
+    assert result.shape == exact.shape, f"{label}: the result is {list(result.shape)}"
+    if result.numel() == 0:
+        return
+    error = error_before_rounding(result, exact)
+    errors = ratio(error.norm(dim=-1), exact.norm(dim=-1)).flatten()
+    if not errors.max() <= limit:
+        at = tuple(map(int, torch.unravel_index(error.argmax(), error.shape)))
+        raise AssertionError(
+            f"{label}: worst token {errors.max():.3g} (limit {limit}); over it: "
+            f"{(~(errors <= limit)).nonzero().flatten()[:12].tolist()} of {len(errors)} tokens; "
+            f"output {at} is {result[at]:.6g}, not {exact[at]:.6g}; "
+            f"{int((error > limit * exact.abs().mean()).sum())} outputs are far off"
+        )
+
+
+def check_equal(found, expected, label):
+    """Element for element, with NaN equal to NaN."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype), (
+        f"{label}: {found.dtype}{found.shape}"
+    )
+    if found.element_size() == 1:
+        found, expected = found.view(torch.uint8), expected.view(torch.uint8)
+    wrong = (found != expected) & ~(found.isnan() & expected.isnan())
+    assert not wrong.any(), (
+        f"{label}: {int(wrong.sum())} of {wrong.numel()} differ; at {wrong.nonzero()[:6].tolist()} they are "
+        f"{found[wrong][:6].tolist()}, not {expected[wrong][:6].tolist()}"
+    )
+
+
+def check_same_bytes(found, expected, label):
+    """Two QTensors, down to the padding of their scales."""
+    assert (found.format, found.block) == (expected.format, expected.block), f"{label}: {found}"
+    for part in ("global_scale", "scales", "codes"):
+        check_equal(getattr(found, part), getattr(expected, part), f"{label}: {part}")
 
 
 def line_errors(error, product, typical):
@@ -66,7 +106,7 @@ class Expected:
         norms = tokens.norm(dim=-1)[..., None] * rows.norm(dim=-1)[..., None, :]
         self.typical = abs(alpha) * norms / math.sqrt(max(tokens.shape[-1], 1))
         self.weights = 1
-        self.whole_limit, self.line_limit = limits(x, precision)
+        self.whole_limit, self.line_limit = limits(x, w, precision)
 
     def with_equal_weights(self):
         """Counts every output alike. Otherwise a few large tokens or rows would hide all the others."""

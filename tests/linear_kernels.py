@@ -1,4 +1,4 @@
-"""Runs `linear` on one kernel of one device, and knows what that kernel must refuse."""
+"""Runs a product on one kernel of one device, and knows what that kernel must refuse."""
 
 import dataclasses
 
@@ -7,15 +7,37 @@ import torch
 
 import fourge
 from bounds import Expected, error_before_rounding, limits
-from samples import dirty_memory
+from samples import dirty_memory, is_four_bit, is_plain
 
 
 def describe(value):
     if isinstance(value, fourge.QTensor):
-        return f"{value.format}/{value.block}{list(value.shape)}"
+        kind = f"{value.format}/{value.block}/{value.element}{list(value.shape)}"
+        return f"{kind} strides {value.codes.stride()} global scale {list(value.global_scale.shape)}"
     if isinstance(value, torch.Tensor):
         return f"{value.dtype}{list(value.shape)} strides {value.stride()}"
     return str(value)
+
+
+def describe_all(**arguments):
+    return ", ".join(f"{name}={describe(value)}" for name, value in arguments.items())
+
+
+def has_aligned_rows(matrix):
+    steps = [stride for size, stride in zip(matrix.shape[:-1], matrix.stride(), strict=False) if size > 1]
+    spans = [elements * matrix.element_size() for elements in (matrix.shape[-1], *steps)]
+    return matrix.stride(-1) == 1 and all(span % 16 == 0 for span in (matrix.data_ptr(), *spans))
+
+
+def suits_dense_wgmma(x, w):
+    if any(is_plain(x, dtype) and is_plain(w, dtype) for dtype in (torch.bfloat16, torch.float16)):
+        return has_aligned_rows(w)
+    return all(
+        isinstance(q, fourge.QTensor)
+        and (q.format, q.element) == ("fp8", "e4m3")
+        and has_aligned_rows(q.codes)
+        for q in (x, w)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,31 +53,36 @@ class Kernel:
         splittable = (self.config or "").startswith("wgmma")
         return [self, *(Kernel(self.device, f"{self.config}:{split}") for split in splits if splittable)]
 
-    def refuses(self, x, w, precision):
-        if not (self.config or "").startswith(("few", "wgmma")) or 0 in (*x.shape[:-1], *w.shape[:-1]):
+    def refuses(self, x, w, precision, gate_of_halves=False):
+        config = self.config or ""
+        if not config.startswith(("general", "few", "wgmma")) or 0 in (*x.shape[:-1], *w.shape[:-1]):
             return False
-        k = w.shape[-1]
+        wgmma, (n, k) = config.startswith("wgmma"), w.shape[-2:]
+        if not is_four_bit(w):
+            return not (wgmma and k > 0 and suits_dense_wgmma(x, w))
+        if config == "general":
+            return False
         unaligned = w.codes.data_ptr() % 16 != 0 or w.scales.data_ptr() % 16 != 0
-        fp32 = isinstance(x, torch.Tensor) and x.dtype == torch.float32
-        too_precise = fp32 and precision == "w4a16" and self.config.startswith("wgmma")
-        return k == 0 or k % 32 != 0 or unaligned or too_precise
+        too_precise = is_plain(x, torch.float32) and precision == "w4a16"
+        ragged_halves = gate_of_halves and n // 2 % 64 != 0
+        return k == 0 or k % 32 != 0 or unaligned or (wgmma and (too_precise or ragged_halves))
 
     def label(self, x, w, bias=None, **options):
-        arguments = {"x": x, "w": w, "bias": bias, **options}
-        return f"{self} " + ", ".join(f"{name}={describe(value)}" for name, value in arguments.items())
+        return f"{self} {describe_all(x=x, w=w, bias=bias, **options)}"
 
-    def linear(self, x, w, bias=None, *, precision="w4a16", **options):
+    def linear(self, x, w, bias=None, *, precision="w4a16", gated=False, **options):
         """The result. Where this kernel must refuse the call, checks that it does and returns None."""
+        function = fourge.gated_linear if gated else fourge.linear
         try:
-            if not self.refuses(x, w, precision):
+            if not self.refuses(x, w, precision, gated and options.get("interleave") is None):
                 # Reused memory could hold the right result of the call before.
                 with dirty_memory():
-                    return fourge.linear(x, w, bias, precision=precision, config=self.config, **options)
-            with pytest.raises(ValueError, match=r"^linear: "):
-                fourge.linear(x, w, bias, precision=precision, config=self.config, **options)
+                    return function(x, w, bias, precision=precision, config=self.config, **options)
+            with pytest.raises(ValueError, match=f"^{function.__name__}: "):
+                function(x, w, bias, precision=precision, config=self.config, **options)
             return None
         except (Exception, pytest.fail.Exception) as error:
-            label = self.label(x, w, bias, precision=precision, **options)
+            label = self.label(x, w, bias, precision=precision, gated=gated, **options)
             raise AssertionError(f"{label}: {error}") from error
 
     def check(self, x, w, bias=None, *, expected=None, out_dtype=torch.float32, note="", **options):
@@ -71,7 +98,7 @@ class Kernel:
         if result is None:
             return
         values = torch.as_tensor(values, dtype=torch.float64, device=self.device).expand(result.shape)
-        wrong = error_before_rounding(result, values) > limits(x, precision)[1] * values.abs()
+        wrong = error_before_rounding(result, values) > limits(x, w, precision)[1] * values.abs()
         assert not wrong.any(), (
             f"{self.label(x, w, bias, precision=precision, **options)}: {int(wrong.sum())} wrong outputs; "
             f"at {wrong.nonzero()[:6].tolist()} they are {result[wrong][:6].tolist()}, "

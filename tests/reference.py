@@ -9,8 +9,13 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 E4M3 = [
     byte / 8 * 2.0**-6 if byte < 8 else (1 + byte % 8 / 8) * 2.0 ** (byte // 8 - 7) for byte in range(127)
 ]
+E5M2 = [
+    byte / 4 * 2.0**-14 if byte < 4 else (1 + byte % 4 / 4) * 2.0 ** (byte // 4 - 15) for byte in range(124)
+]
 E8M0 = [2.0 ** (byte - 127) for byte in range(255)]
-NAN_SCALE = {"nvfp4": 0x7F, "mxfp4": 0xFF}
+NAN_SCALE = {"nvfp4": 0x7F, "mxfp4": 0xFF, "mxfp8": 0xFF}
+LARGEST = {"e4m3": 448, "e5m2": 57344}
+NAN_CODE = 0x7F
 
 ACTIVATIONS = {
     "gelu_tanh": lambda z: z * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (z + 0.044715 * z**3)),
@@ -24,7 +29,7 @@ ACTIVATIONS = {
 @functools.cache
 def table(name, device):
     """The value of each code, with NaN after the last."""
-    values = {"e2m1": E2M1, "nvfp4": E4M3, "mxfp4": E8M0}[name]
+    values = {"e2m1": E2M1, "e4m3": E4M3, "e5m2": E5M2, "nvfp4": E4M3, "mxfp4": E8M0, "mxfp8": E8M0}[name]
     return torch.tensor([*values, math.nan], dtype=torch.float64, device=device)
 
 
@@ -42,10 +47,12 @@ def nearest_code(magnitude, name):
     return torch.where(lower % 2 == 0, lower, torch.bucketize(magnitude, midpoints, right=True))
 
 
-def dynamic_global_scale(x, format, per_row):
+def dynamic_global_scale(x, format, per_row, element="e4m3"):
     """For x of [E, M, K]: [E, M, 1] or [E, 1, 1]."""
     amax = x.double().abs().nan_to_num(0, 0).amax(dim=-1 if per_row else (-2, -1), keepdim=True)
-    return fp32(amax / 2688).clamp(min=2.0**-100) if format == "nvfp4" else torch.ones_like(amax)
+    if format.startswith("mx"):
+        return torch.ones_like(amax)
+    return fp32(amax / (2688 if format == "nvfp4" else LARGEST[element])).clamp(min=2.0**-100)
 
 
 def quantize(x, format, block, global_scale):
@@ -63,6 +70,31 @@ def quantize(x, format, block, global_scale):
     codes = (codes * finite[..., None]).flatten(-2)
     packed = codes[..., 0::2] + 16 * codes[..., 1::2]
     return packed.to(torch.uint8), torch.where(finite, scales, NAN_SCALE[format]).to(torch.uint8)
+
+
+def eight_bit_codes(x, element, scale):
+    return nearest_code(fp32(x.abs() * fp32(1 / scale)), element) + 128 * x.signbit()
+
+
+def quantize_eight_bit(x, format, element, global_scale):
+    """Codes as bytes, and linear scales, of which fp8 has none."""
+    x = x.double()
+    if format == "fp8":
+        codes = torch.where(x.isfinite(), eight_bit_codes(x, element, global_scale), NAN_CODE)
+        return codes.to(torch.uint8), codes[..., :0].to(torch.uint8)
+    blocks, scale_values = x.unflatten(-1, (-1, 32)), table(format, x.device)
+    finite = blocks.isfinite().all(dim=-1)
+    peak = fp32(blocks.abs().amax(dim=-1) / global_scale).contiguous()
+    scales = torch.bucketize(peak, LARGEST[element] * scale_values[:-1])
+    codes = eight_bit_codes(blocks, element, fp32(scale_values[scales] * global_scale)[..., None])
+    scales = torch.where(finite, scales, NAN_SCALE[format])
+    return (codes * finite[..., None]).flatten(-2).to(torch.uint8), scales.to(torch.uint8)
+
+
+def eight_bit_elements(codes):
+    magnitudes = table("e5m2" if codes.dtype == torch.float8_e5m2 else "e4m3", codes.device)
+    codes = codes.view(torch.uint8).long()
+    return magnitudes[(codes % 128).clamp(max=len(magnitudes) - 1)] * (1 - 2 * (codes // 128))
 
 
 def dequantize(codes, scales, format, block, global_scale):
@@ -88,12 +120,19 @@ def tile(scales, padding=0):
 
 
 def values(q):
-    """What a 4-bit QTensor holds, read from its storage."""
+    """What a tensor holds; a QTensor is read from its storage."""
+    if isinstance(q, torch.Tensor):
+        return q.double()
     codes = q.codes if q.scales.dim() == 2 else q.codes.reshape(math.prod(q.shape[:-1]), q.codes.shape[-1])
-    positions, _ = tile_positions(codes.shape[-2], q.shape[-1] // q.block, codes.device)
     scale = q.global_scale.double()
     scale = scale.reshape(*scale.shape, *[1] * (codes.dim() - scale.dim()))
-    return dequantize(codes, q.scales[..., positions], q.format, q.block, scale).reshape(q.shape)
+    if q.format == "fp8":
+        return (eight_bit_elements(codes) * scale).reshape(q.shape)
+    scales = q.scales[..., tile_positions(codes.shape[-2], q.shape[-1] // q.block, codes.device)[0]]
+    if q.format == "mxfp8":
+        scales = table(q.format, codes.device)[scales.long()].repeat_interleave(q.block, -1)
+        return (eight_bit_elements(codes) * scales * scale).reshape(q.shape)
+    return dequantize(codes, scales, q.format, q.block, scale).reshape(q.shape)
 
 
 def w4a4_activations(x, format, block, input_scale):
@@ -102,3 +141,30 @@ def w4a4_activations(x, format, block, input_scale):
     if input_scale is not None and input_scale != 0:
         scale = fp32(torch.full_like(scale, float(input_scale)))
     return dequantize(*quantize(x, format, block, scale), format, block, scale)
+
+
+def gate(z, activation="silu", interleave=None, up_first=False, clamp=None, gate_alpha=1.0, up_offset=0.0):
+    runs = z.double().unflatten(-1, (-1, 2, interleave or z.shape[-1] // 2))
+    first, second = runs[..., 0, :].flatten(-2), runs[..., 1, :].flatten(-2)
+    gates, ups = (second, first) if up_first else (first, second)
+    if clamp is not None:
+        gates, ups = gates.clamp(max=clamp), ups.clamp(-clamp, clamp)
+    if activation == "silu":
+        return gates * torch.sigmoid(gate_alpha * gates) * (ups + up_offset)
+    return (gates if activation is None else ACTIVATIONS[activation](gates)) * (ups + up_offset)
+
+
+def norm(kind, x, eps=None, **terms):
+    """`terms` are the norms' tensors, from `weight` to `smooth`; `x` already includes any residual."""
+
+    def term(name, default=0):
+        return values(terms[name]) if name in terms else default
+
+    x = x.double()
+    if eps is None:
+        eps = {"layer_norm": 1e-5, "rms_norm": 1e-6}[kind]
+    if kind == "layer_norm":
+        x = x - x.mean(dim=-1, keepdim=True)
+    affine = x / (x.square().mean(dim=-1, keepdim=True) + eps).sqrt() * term("weight", 1) + term("bias")
+    modulated = affine * (1 + term("scale") + term("scale_table")) + term("shift") + term("shift_table")
+    return modulated * term("smooth", 1)

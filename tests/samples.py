@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 
 import torch
@@ -10,6 +11,12 @@ import fourge
 import reference
 
 FORMATS = {"nvfp4": ("nvfp4", 16), "mxfp4": ("mxfp4", 32), "mxfp4/16": ("mxfp4", 16)}
+EIGHT_BIT = {
+    "fp8": ("fp8", "e4m3"),
+    "fp8/e5m2": ("fp8", "e5m2"),
+    "mxfp8": ("mxfp8", "e4m3"),
+    "mxfp8/e5m2": ("mxfp8", "e5m2"),
+}
 PRECISIONS = ("w4a16", "w4a8", "w4a4")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 UNIT_SCALE = {"nvfp4": 0x38, "mxfp4": 127}
@@ -33,15 +40,40 @@ def random_bytes(device, *shape, low=0, high=256, seed=2):
 
 
 def quantized(x, format="nvfp4", **options):
-    """`format` is a key of FORMATS, or "w4a8"."""
+    """`format` is a key of FORMATS or EIGHT_BIT, or "w4a8"."""
+    if format in EIGHT_BIT:
+        return fourge.quantize(x, EIGHT_BIT[format][0], element=EIGHT_BIT[format][1], **options)
     name, block = FORMATS.get(format, (format, None))
     return fourge.quantize(x, name, block=block, **options)
+
+
+def operand(x, kind, **options):
+    """`kind` is a plain type, or a format that `quantized` takes."""
+    return x.to(kind) if isinstance(kind, torch.dtype) else quantized(x, kind, **options)
+
+
+def column_major(x):
+    if isinstance(x, fourge.QTensor):
+        return dataclasses.replace(x, codes=column_major(x.codes))
+    return x.mT.contiguous().mT
+
+
+def is_four_bit(x):
+    return isinstance(x, fourge.QTensor) and x.format in ("nvfp4", "mxfp4")
+
+
+def is_eight_bit(x):
+    return isinstance(x, fourge.QTensor) and x.format in ("fp8", "mxfp8")
+
+
+def is_plain(x, dtype):
+    return isinstance(x, torch.Tensor) and x.dtype == dtype
 
 
 @functools.cache
 def weights(device, *shape, format="nvfp4", per_row=False):
     """Shared between tests, so not to be written to."""
-    return quantized(heavy_tailed(device, *shape) / 16, format, per_row=per_row, stacked=len(shape) == 3)
+    return operand(heavy_tailed(device, *shape) / 16, format, per_row=per_row, stacked=len(shape) == 3)
 
 
 def from_parts(codes, scales, global_scale=None, format="nvfp4", **options):
@@ -77,7 +109,7 @@ def strided_copies(x):
         "aligned gaps between rows": among_nans(m, k + 64)[:, :k].copy_(x),
         "odd gaps between rows": among_nans(m, k + 3)[:, 1 : k + 1].copy_(x),
         "gaps between columns": among_nans(m, 2 * k)[:, ::2].copy_(x),
-        "column-major": x.t().contiguous().t(),
+        "column-major": column_major(x),
         "unaligned": shifted(x, 1),
     }
 
@@ -99,3 +131,20 @@ def dirty_memory():
     finally:
         torch.use_deterministic_algorithms(False)
         LIBC.mallopt(M_PERTURB, 0)
+
+
+def broadcasts(device, batch, tokens, width):
+    """Tensors that broadcast against `[batch, tokens, width]`, as diffusion transformers pass them."""
+
+    def draw(*shape, dtype=torch.bfloat16):
+        return gaussian(device, *shape, dtype=dtype, seed=7)
+
+    return {
+        "one row": draw(width, dtype=torch.float32),
+        "per sample": draw(batch, 1, width),
+        "per token": draw(batch, tokens, width, dtype=torch.float16),
+        "per position": draw(tokens, width),
+        "one number a sample": draw(batch, 1, 1),
+        "a chunk of six per sample": draw(batch, 6 * width).chunk(6, dim=1)[4][:, None],
+        "a chunk of six per token": draw(batch, tokens, 6, width)[:, :, 1],
+    }

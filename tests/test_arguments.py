@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fourge
-from fourge import cat, linear, quantize, stack
+from fourge import cat, gated_linear, layer_norm, linear, plan_linear, quantize, rms_norm, stack
 from samples import constant_weights, ones
 
 from_parts = fourge.QTensor.from_parts
@@ -28,8 +28,8 @@ REFUSALS = {
     "linear: x is [3, 2, 64], but w is [2, 32, 64]": lambda t: linear(t.x.expand(3, 2, 64), t.stack),
     "linear: x was quantized with stacked=False": lambda t: linear(quantize(t.x.expand(2, 2, 64)), t.stack),
     "linear: x was quantized with stacked=True": lambda t: linear(t.stack, t.w),
-    "linear: w is a Tensor, but must be a QTensor": lambda t: linear(t.x, t.x),
-    "linear: w is w4a8, but must be nvfp4 or mxfp4": lambda t: linear(t.x, quantize(t.x, "w4a8")),
+    "linear: w is [64], but must be a matrix": lambda t: linear(t.x, t.x[0]),
+    "linear: w is w4a8, which is only for activations": lambda t: linear(t.x, quantize(t.x, "w4a8")),
     "linear: w is [2, 2, 64], but must be a matrix": lambda t: linear(t.x, quantize(t.x.expand(2, 2, 64))),
     "linear: w is on meta, but x is on": lambda t: linear(t.x, t.w.to("meta")),
     "linear: w.scales has 9 bytes": lambda t: linear(t.x, replace(t.w, scales=t.w.scales[:9])),
@@ -48,12 +48,74 @@ REFUSALS = {
     "linear: input_scale is [2], but must be one": lambda t: linear(t.x, t.w, input_scale=t.one.repeat(2)),
     "linear: out_dtype is Double": lambda t: linear(t.x, t.w, out_dtype=torch.float64),
     "linear: config is 'best', but this device has": lambda t: linear(t.x, t.w, config="best"),
+    "linear: smooth is [1, 32], but must be one row": lambda t: linear(t.x, t.w, smooth=t.y[0]),
+    "linear: smooth is given, but x is nvfp4": lambda t: linear(quantize(t.x), t.w, smooth=t.x[0]),
+    "linear: residual is [2, 64], but the result is [2, 32]": lambda t: linear(t.x, t.w, residual=t.x),
+    "linear: residual_gate is given, but residual is not": lambda t: linear(t.x, t.w, residual_gate=t.y),
+    "linear: residual_gate is [64], which does not broadcast": lambda t: linear(
+        t.x, t.w, residual=t.y, residual_gate=t.x[0]
+    ),
+    "linear: amax is BFloat16, but must be Float": lambda t: linear(t.x, t.w, amax=t.y[0, 0]),
+    "linear: amax is [2], but must be one number": lambda t: linear(t.x, t.w, amax=t.one.repeat(2)),
+    "linear: out is [1, 2, 32], but the result is [2, 32]": lambda t: linear(t.x, t.w, out=t.y[None]),
+    "linear: out is [2, 32] with strides": lambda t: linear(t.x, t.w, out=t.y[0].expand(2, 32)),
+    "linear: out is torch.bfloat16, but out_dtype": lambda t: linear(t.x, t.w, out=t.y, out_dtype=torch.half),
+    "linear: out is a Tensor, but with out_format": lambda t: linear(t.x, t.w, out=t.y, out_format="fp8"),
+    "linear: out is nvfp4, but out_format is 'fp8'": lambda t: linear(t.x, t.w, out=t.q, out_format="fp8"),
+    "linear: out.global_scale is [], but must hold one for each row": lambda t: linear(t.x, t.w, out=t.q),
+    "linear: out_format is 'int4', but must be one of": lambda t: linear(t.x, t.w, out_format="int4"),
+    "linear: out_scale is given, but out_format is not": lambda t: linear(t.x, t.w, out_scale=1.0),
+    "linear: out_scale is 0, but must be positive": lambda t: linear(t.x, t.w, out=t.q, out_scale=0),
+    "linear: out_scale is [3], but for [2, 32]": lambda t: linear(
+        t.x, t.w, out=t.q, out_scale=t.one.repeat(3)
+    ),
+    "linear: out_scale is given, but w4a8": lambda t: linear(t.x, t.w, out_format="w4a8", out_scale=1.0),
+    "linear: x has 32 columns": lambda t: plan_linear(t.y, t.w),
+    "gated_linear: the result has 16 columns, but mxfp4 needs": lambda t: gated_linear(
+        t.x, t.w, out_format="mxfp4"
+    ),
+    "gated_linear: w is [31, 64], but a gate needs": lambda t: gated_linear(t.x, t.w.narrow(0, 0, 31)),
+    "gated_linear: w is [32, 64], but a gate needs": lambda t: gated_linear(t.x, t.w, interleave=32),
+    "gated_linear: interleave is 3, but must be a power": lambda t: gated_linear(t.x, t.w, interleave=3),
+    "gated_linear: interleave is 0, but must be a power": lambda t: gated_linear(t.x, t.w, interleave=0),
+    "gated_linear: clamp is -1, but must be positive": lambda t: gated_linear(
+        t.x, t.w, clamp=-1, preactivation_out=t.y
+    ),
+    "gated_linear: gate_alpha is nan": lambda t: gated_linear(t.x, t.w, gate_alpha=torch.nan),
+    "gated_linear: up_offset is inf": lambda t: gated_linear(t.x, t.w, up_offset=torch.inf),
+    "gated_linear: preactivation_out is [2, 64], but the product is [2, 32]": lambda t: gated_linear(
+        t.x, t.w, preactivation_out=t.x
+    ),
+    "layer_norm: x is a QTensor": lambda t: layer_norm(t.w),
+    "layer_norm: x is [], but needs at least one dimension": lambda t: layer_norm(t.x[0, 0]),
+    "layer_norm: eps is -1, but must be finite": lambda t: layer_norm(t.y, eps=-1, out=t.y),
+    "layer_norm: weight is [1, 32], but must be one row": lambda t: layer_norm(t.x, t.y[0]),
+    "layer_norm: bias is [2, 64], but must have one dimension": lambda t: layer_norm(t.x, None, t.x),
+    "layer_norm: scale is [2, 64], which does not broadcast": lambda t: layer_norm(
+        t.x.repeat(2, 1), scale=t.x
+    ),
+    "layer_norm: shift is nvfp4, but must be": lambda t: layer_norm(t.y, shift=t.q),
+    "rms_norm: residual is [2, 32], but x is [2, 64]": lambda t: rms_norm(t.x, residual=t.y),
+    "rms_norm: sum is given, but residual is not": lambda t: rms_norm(t.y, sum_out=t.y),
+    "rms_norm: out is [2, 32], but the result is [2, 64]": lambda t: rms_norm(t.x, out=t.q, out_scale=1.0),
+    "rms_norm: out is torch.float32, but x is": lambda t: rms_norm(t.x, out=t.x.float()),
+    "rms_norm: weight is on meta": lambda t: rms_norm(t.x, t.x[0].to("meta")),
+    "quantize: element is 'e5m2', but nvfp4 has e2m1": lambda t: quantize(t.x, element="e5m2"),
+    "quantize: block is 16, but fp8 has no blocks": lambda t: quantize(t.x, "fp8", block=16),
+    "from_parts: scales is [32, 4], but fp8 has only": lambda t: from_parts(t.codes, t.scales, format="fp8"),
+    "from_parts: scales is None, but mxfp8": lambda t: from_parts(t.codes, None, format="mxfp8"),
+    "linear_scales: q is fp8": lambda t: quantize(t.x, "fp8").linear_scales(),
+    "cat: tensors[1].element is e5m2": lambda t: cat(
+        [quantize(t.x, "fp8"), quantize(t.x, "fp8", element="e5m2")]
+    ),
     "quantize: x has 40 columns, but nvfp4 needs a multiple of 16": lambda t: quantize(t.x[:, :40]),
     "quantize: x has 48 columns, but mxfp4 needs a multiple of 32": lambda t: quantize(t.x[:, :48], "mxfp4"),
     "quantize: x is Long": lambda t: quantize(t.x.long()),
     "quantize: x is a QTensor": lambda t: quantize(t.w),
     "quantize: x is [2, 64], but a stack has three dimensions": lambda t: quantize(t.x, stacked=True),
-    "quantize: format is 'int4', but must be one of nvfp4, mxfp4, w4a8": lambda t: quantize(t.x, "int4"),
+    "quantize: format is 'int4', but must be one of nvfp4, mxfp4, mxfp8, fp8, w4a8": lambda t: quantize(
+        t.x, "int4"
+    ),
     "quantize: block is 32, but nvfp4 has blocks of 16": lambda t: quantize(t.x, block=32),
     "quantize: block is 16, but w4a8": lambda t: quantize(t.x, "w4a8", block=16),
     "quantize: global_scale is 0, but must be positive": lambda t: quantize(t.x, global_scale=0),
@@ -106,7 +168,8 @@ REFUSALS = {
 def good(device):
     w = constant_weights(device, 32, 64)
     parts = {"codes": w.codes, "scales": w.linear_scales(), "one": w.global_scale}
-    return SimpleNamespace(x=ones(device, 2), w=w, stack=stack([w, w]), **parts)
+    y = ones(device, 2, 32)
+    return SimpleNamespace(x=ones(device, 2), y=y, q=quantize(y), w=w, stack=stack([w, w]), **parts)
 
 
 @pytest.mark.parametrize("message", REFUSALS)
@@ -114,6 +177,8 @@ def test_refusal(good, message):
     with pytest.raises(ValueError, match="^" + re.escape(message)):
         REFUSALS[message](good)
     assert (linear(good.x, good.w) == 64).all()
+    assert (good.y == 1).all()
+    assert torch.allclose(good.q.dequantize(), good.y.float())
 
 
 def test_the_cpu_checks_scales_in_tensors():

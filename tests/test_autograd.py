@@ -16,6 +16,11 @@ PATHS = {
     "input_scale": lambda leaf, w: fourge.linear(leaf.detach(), w, input_scale=leaf[0, 0].abs()),
     "quantized x": lambda leaf, w: fourge.linear(fourge.quantize(leaf), w),
     "x with a given scale": lambda leaf, w: fourge.linear(fourge.quantize(leaf, global_scale=0.1), w),
+    "plain w": lambda leaf, w: fourge.linear(leaf.detach(), leaf.repeat(32, 1)),
+    "residual": lambda leaf, w: fourge.linear(leaf.detach(), w, residual=leaf),
+    "gate": lambda leaf, w: fourge.gated_linear(leaf, fourge.cat([w, w])),
+    "norm": lambda leaf, w: fourge.rms_norm(leaf.detach(), leaf[0]),
+    "quantizing norm": lambda leaf, w: fourge.linear(fourge.layer_norm(leaf, out_format="mxfp8"), w),
     "dequantize": lambda leaf, w: fourge.quantize(leaf, "mxfp4").dequantize(),
 }
 

@@ -5,6 +5,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import fourge
+from bounds import check_equal
 from fourge import _library
 from fourge.qtensor import as_operand
 from samples import gaussian, weights
@@ -21,7 +22,9 @@ def compiled(function, **options):
 
 
 def assert_same(found, expected):
-    torch.testing.assert_close(pytree.tree_leaves(found), pytree.tree_leaves(expected), rtol=0, atol=0)
+    leaves = zip(pytree.tree_leaves(found), pytree.tree_leaves(expected), strict=True)
+    for index, pair in enumerate(leaves):
+        check_equal(*pair, f"tensor {index}")
 
 
 class Block(torch.nn.Module):
@@ -53,7 +56,7 @@ def test_inductor_compiles_once_for_any_number_of_tokens(device):
             assert_same(fast(x), block(x))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "w4a8"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "w4a8", "fp8", "mxfp8"])
 def test_qtensors_as_inputs_and_outputs(device, format):
     def layer(q, w):
         return fourge.quantize(fourge.linear(q, w), format, per_row=True), q.dequantize()
@@ -65,6 +68,66 @@ def test_qtensors_as_inputs_and_outputs(device, format):
             found = fast(q, w)
         assert isinstance(found[0], fourge.QTensor)
         assert_same(found, layer(q, w))
+
+
+def fused_block(x, modulation, up, down, amax, z, kept):
+    """Writes to `x` and to its last three arguments."""
+    shift, scale, gate = modulation[:, None].chunk(3, dim=-1)
+    tokens, total = fourge.layer_norm(x, scale=scale, shift=shift, residual=x, out_format="w4a8")
+    hidden = fourge.gated_linear(
+        tokens, up, amax=amax, preactivation_out=z, out_format="nvfp4", out_scale=0.05
+    )
+    fourge.linear(hidden, down, residual=x, residual_gate=gate, out=x)
+    fourge.rms_norm(x, out=kept, out_scale=0.02)
+    result = fourge.rms_norm(total, out_format="mxfp8")
+    return fourge.gated_linear(
+        result, up, interleave=8, clamp=7.0, return_preactivation=True, out_format="fp8"
+    )
+
+
+def fused_arguments(device, m):
+    x = gaussian(device, 2, m, 96)
+    written = torch.zeros((), device=device), torch.zeros(2, m, 128, device=device), fourge.quantize(x)
+    return x, gaussian(device, 2, 288, seed=4), weights(device, 128, 96), weights(device, 96, 64), *written
+
+
+@torch.no_grad()
+def test_inductor_keeps_the_writes_of_a_fused_block_for_any_number_of_tokens(device):
+    fast = torch.compile(fused_block, fullgraph=True, dynamic=True)
+    for m, stance in [(5, "default"), (7, "fail_on_recompile"), (300, "fail_on_recompile")]:
+        found, expected = fused_arguments(device, m), fused_arguments(device, m)
+        with torch.compiler.set_stance(stance):
+            result = fast(*found)
+        assert_same((result, found), (fused_block(*expected), expected))
+        assert found[4] > 0
+
+
+def test_fused_operations_with_parameters_that_want_gradients():
+    def layer(x, w, gain):
+        tokens, total = fourge.rms_norm(x, gain, residual=x, out_format="fp8")
+        return fourge.linear(tokens, w, gain, residual=total), fourge.gated_linear(
+            x, w, gain, out_format="nvfp4"
+        )
+
+    arguments = gaussian("cpu", 5, 96), gaussian("cpu", 96, 96), torch.nn.Parameter(gaussian("cpu", 96))
+    result = compiled(layer)(*arguments)
+    assert_same(result, layer(*arguments))
+    with pytest.raises(RuntimeError, match="no gradient"):
+        result[0].sum().backward()
+
+
+def test_meta_tensors_give_the_shapes_of_fused_results():
+    def results(x, w):
+        for format in (None, "nvfp4", "mxfp4", "mxfp8", "fp8", "w4a8"):
+            yield fourge.gated_linear(x, w, out_format=format, return_preactivation=True)
+            yield fourge.layer_norm(x, out_format=format, residual=x)
+
+    def outline(x, w):
+        return [(leaf.shape, leaf.dtype) for leaf in pytree.tree_leaves(list(results(x, w)))]
+
+    x = gaussian("cpu", 3, 130, 96)
+    for w in (weights("cpu", 3, 64, 96), weights("cpu", 64, 96, format="fp8")):
+        assert outline(x.to("meta"), w.to("meta")) == outline(x, w)
 
 
 def test_joining_and_cutting(device):
@@ -101,9 +164,11 @@ def test_export():
 def test_fake_kernels_agree_with_the_real_ones(device):
     x, w = gaussian(device, 3, 130, 96), weights(device, 3, 72, 96, format="mxfp4")
     for operator, arguments in [
-        (_library.quantize_op, (x, "nvfp4", 16, None, True, False)),
-        (_library.quantize_op, (x, "mxfp4", 32, w.global_scale, True, False)),
-        (_library.quantize_op, (x, "w4a8", 96, None, False, True)),
+        (_library.quantize_op, (x, "nvfp4", 16, None, True, False, False)),
+        (_library.quantize_op, (x, "mxfp4", 32, w.global_scale, True, False, False)),
+        (_library.quantize_op, (x, "w4a8", 96, None, False, True, False)),
+        (_library.quantize_op, (x, "fp8", 0, None, True, True, True)),
+        (_library.quantize_op, (x, "mxfp8", 32, None, False, False, False)),
         (_library.dequantize_op, (*as_operand(w), torch.float16)),
         (_library.linear_scales_op, as_operand(w)),
         (_library.tile_scales_op, (w.linear_scales(), True)),

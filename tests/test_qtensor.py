@@ -136,3 +136,25 @@ def test_meta_tensors_have_the_real_shapes():
         for found, expected in zip(pytree.tree_leaves(meta), pytree.tree_leaves(real), strict=True):
             assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
         assert meta.dequantize().shape == x.shape
+
+
+@pytest.mark.parametrize("format", samples.EIGHT_BIT)
+def test_eight_bit_parts_are_shared_in_either_order(device, format):
+    q = samples.weights(device, 2, 130, 96, format=format, per_row=True)
+    scales, expected = q.linear_scales() if q.block else None, reference.values(q).float()
+    for codes in (q.codes, samples.column_major(q.codes), q.codes.view(torch.uint8)):
+        element = q.element if codes.dtype == torch.uint8 else None
+        adopted = fourge.QTensor.from_parts(codes, scales, q.global_scale, format=q.format, element=element)
+        assert (adopted.codes.data_ptr(), adopted.codes.stride()) == (codes.data_ptr(), codes.stride())
+        assert torch.equal(adopted.dequantize(), expected)
+
+
+@pytest.mark.parametrize("format", samples.EIGHT_BIT)
+def test_eight_bit_tensors_join_and_cut_without_loss(device, format):
+    first = samples.weights(device, 130, 96, format=format)
+    second = samples.column_major(samples.weights(device, 130, 96, format=format, per_row=True))
+    values = [first.dequantize(), second.dequantize()]
+    assert torch.equal(fourge.cat([first, second]).dequantize(), torch.cat(values))
+    stacked = fourge.stack([first, second])
+    for cut in [(0, 0, 2), (0, 1, 1), (1, 3, 100), (2, 32, 64), (2, 0, 32) if first.block else (2, 5, 7)]:
+        assert torch.equal(stacked.narrow(*cut).dequantize(), torch.stack(values).narrow(*cut)), cut

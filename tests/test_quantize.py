@@ -8,7 +8,9 @@ import torch
 import fourge
 import reference
 import samples
-from samples import DTYPES, FORMATS, gaussian, heavy_tailed, quantized
+from samples import DTYPES, EIGHT_BIT, FORMATS, gaussian, heavy_tailed, quantized
+
+ALL_FORMATS = [*FORMATS, *EIGHT_BIT]
 
 
 def check_bytes(x, format, global_scale=None, *, per_row=False, stacked=False, note=""):
@@ -17,21 +19,26 @@ def check_bytes(x, format, global_scale=None, *, per_row=False, stacked=False, n
     )
     with samples.dirty_memory():
         q = quantized(x, format, global_scale=global_scale, per_row=per_row, stacked=stacked)
-    name, block = FORMATS[format]
+    name, element = EIGHT_BIT.get(format) or (FORMATS[format][0], "e2m1")
+    block = FORMATS[format][1] if format in FORMATS else 32 if name == "mxfp8" else 0
     matrices = (x if stacked else x.reshape(1, -1, x.shape[-1])).cpu()
     if global_scale is None:
-        scale = reference.dynamic_global_scale(matrices, name, per_row)
+        scale = reference.dynamic_global_scale(matrices, name, per_row, element)
         assert q.global_scale.shape == matrices.shape[0 if stacked else 1 : 2 if per_row else 1], label
     else:
         scale = torch.as_tensor(global_scale).cpu().double()
         scale = scale.reshape(len(matrices) if scale.dim() else 1, -1, 1)
-    codes, scales = reference.quantize(matrices, name, block, scale)
-    assert (q.shape, q.format, q.block, q.stacked) == (x.shape, name, block, stacked), label
+    if format in FORMATS:
+        codes, scales = reference.quantize(matrices, name, block, scale)
+    else:
+        codes, scales = reference.quantize_eight_bit(matrices, name, element, scale)
+    assert (q.shape, q.format, q.element, q.block) == (x.shape, name, element, block), label
+    assert q.stacked == stacked, label
     for part, found, expected in [
         ("global scale", q.global_scale, scale),
         ("tiled scales", q.scales, reference.tile(scales)),
-        ("linear scales", q.linear_scales(), scales),
-        ("codes", q.codes, codes),
+        ("linear scales", q.linear_scales() if block else q.scales, scales),
+        ("codes", q.codes.view(torch.uint8), codes),
     ]:
         found, expected = found.cpu().flatten(), expected.flatten()
         wrong = (found != expected).nonzero().flatten()
@@ -42,7 +49,7 @@ def check_bytes(x, format, global_scale=None, *, per_row=False, stacked=False, n
     return q
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_bytes_for_every_shape_and_scope(device, format):
     shapes = [(32,), (1, 96), (127, 160), (129, 64), (2, 3, 50, 288), (3, 8224), (2, 70016), (1300, 512)]
     for shape, dtype in zip(shapes, itertools.cycle(DTYPES), strict=False):
@@ -51,7 +58,7 @@ def test_bytes_for_every_shape_and_scope(device, format):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_stacks_and_given_global_scales(device, format):
     x = heavy_tailed(device, 3, 130, 96) * torch.tensor([1, 64, 2**-9], device=device)[:, None, None]
     scales = gaussian(device, 3, 130, dtype=torch.float32).exp() / 100
@@ -68,6 +75,8 @@ def test_strided_and_unaligned_inputs(device):
     for dtype, per_row in zip(DTYPES, (False, True, False), strict=True):
         for layout, x in samples.strided_copies(heavy_tailed(device, 19, 80, dtype=dtype)).items():
             check_bytes(x, "nvfp4", per_row=per_row, note=layout)
+            check_bytes(x[:, :77], "fp8", per_row=per_row, note=layout)
+            check_bytes(x[:, :64], "mxfp8", note=layout)
     x = heavy_tailed(device, 5, 3, 32).transpose(0, 1)
     check_bytes(x, "mxfp4")
     check_bytes(x, "mxfp4", stacked=True)
@@ -78,7 +87,7 @@ def test_rows_more_than_2_to_the_31_elements_apart(device):
     check_bytes(x.copy_(gaussian(device, 2, 64)), "nvfp4")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_every_16_bit_value(device, format):
     patterns = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device)
     shuffled = patterns[torch.randperm(2**16, generator=torch.Generator().manual_seed(0)).to(device)]
@@ -88,7 +97,7 @@ def test_every_16_bit_value(device, format):
         check_bytes(x, format, per_row=True)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 def test_rows_from_subnormal_to_huge(device, format):
     sizes = (2.0 ** torch.arange(-149, 125, dtype=torch.float64))[:, None]
     x = (gaussian("cpu", len(sizes), 64, dtype=torch.float32) * sizes).float().to(device)
@@ -103,7 +112,7 @@ def test_ties_round_to_even(device):
         assert (sign * values[:8]).tolist() == [0, 1, 1, 2, 2, 4, 4, 6]
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "w4a8"])
+@pytest.mark.parametrize("format", [*ALL_FORMATS, "w4a8"])
 def test_zeros_stay_zeros(device, format):
     x = gaussian(device, 3, 96)
     x[0], x[1, :32] = 0, 0
@@ -123,7 +132,7 @@ def test_nan_and_infinity_spoil_only_their_block(device, format):
         assert (values.isnan() == spoiled).all()
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "w4a8"])
+@pytest.mark.parametrize("format", [*ALL_FORMATS, "w4a8"])
 def test_empty_tensors(device, format):
     for shape, stacked in [((0, 64), False), ((3, 0), False), ((0, 5, 64), True), ((2, 0, 64), True)]:
         with samples.dirty_memory():

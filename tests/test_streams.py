@@ -9,26 +9,14 @@ import torch
 from torch.utils import _pytree as pytree
 
 import fourge
+from bounds import check_same_bytes
+from graphs import captured
 from samples import PRECISIONS, constant_weights, gaussian, ones, weights
 
 
 def bare_linear(kernel, precision):
     """Unlike Kernel.linear, this launches nothing else between two calls."""
     return functools.partial(fourge.linear, precision=precision, config=kernel.config)
-
-
-def captured(function):
-    """Unlike torch.cuda.graph, this spends no time on collecting garbage."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        try:
-            result = function()
-        finally:
-            graph.capture_end()
-    torch.cuda.current_stream().wait_stream(stream)
-    return graph, result
 
 
 def overwrite(target, source):
@@ -116,6 +104,37 @@ def test_streams_share_no_scratch(gpu_kernel, precision):
             results.append(linear(inputs[index].clone(), w))
     torch.cuda.synchronize()
     assert torch.equal(torch.stack(results), torch.stack(expected * 5))
+
+
+def fused_block(kernel, x, values, amax, between=lambda: None):
+    """Each step reads what the one before it wrote, weights included."""
+    options = {"precision": "w4a8", "config": kernel.config}
+    down = weights(kernel.device, 512, 256)
+    up = fourge.quantize(values, per_row=True)
+    between()
+    tokens, total = fourge.rms_norm(x, scale=x[0], residual=x, out_format="w4a8")
+    between()
+    hidden = fourge.gated_linear(tokens, up, out_format="nvfp4", out_scale=0.01, amax=amax, **options)
+    between()
+    fourge.linear(hidden, down, residual=total, residual_gate=x[1], out=total, **options)
+    between()
+    return fourge.layer_norm(total, out_format="mxfp8")
+
+
+def test_a_fused_block_in_a_graph(gpu_kernel):
+    x, values = gaussian(gpu_kernel.device, 9, 512), gaussian(gpu_kernel.device, 512, 512, seed=5) / 16
+    amax, expected_amax = torch.zeros(2, device=gpu_kernel.device)
+    fused_block(gpu_kernel, x, values, amax)
+    graph, result = captured(lambda: fused_block(gpu_kernel, x, values, amax))
+    for size in (2, -1.5):
+        x.copy_(x.roll(1, 1))
+        values *= size
+        amax.zero_()
+        expected_amax.zero_()
+        graph.replay()
+        expected = fused_block(gpu_kernel, x, values, expected_amax, torch.cuda.synchronize)
+        check_same_bytes(result, expected, f"{gpu_kernel} after scaling the weights by {size}")
+        assert amax == expected_amax, str(gpu_kernel)
 
 
 def test_threads_share_no_scratch(device):

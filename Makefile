@@ -9,7 +9,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 BUILD = build/$(CUDA)
 CPP_TESTS = OFF
-C_SOURCES = $(shell find include src tests bench -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
+C_SOURCES = $(shell find include src tests bench examples -regextype egrep -regex '.*\.(c|h|cpp|hpp|cu|cuh)')
 BIN = $(CURDIR)/.venv/bin
 # CMake looks for Ninja here.
 export PATH := $(BIN):$(PATH)
@@ -30,7 +30,7 @@ test lint: CPP_TESTS = ON
 
 test: install
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
-	$(BIN)/pytest
+	FOURGE_MAGE_LIBRARY=$(CURDIR)/$(BUILD)/examples/mage_abi/libmage_nvfp4.so $(BIN)/pytest
 
 # clang-tidy 14 cannot parse today's CUDA; with WERROR=ON, nvcc's warnings stand in for it.
 lint: install
@@ -38,7 +38,7 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	run-clang-tidy -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/(src|tests|bench)/.*\.(c|cpp)$$'
+	run-clang-tidy -quiet -j $(JOBS) -p $(BUILD) '^$(CURDIR)/(src|tests|bench|examples)/.*\.(c|cpp)$$'
 
 format: .venv/installed
 	clang-format -i $(C_SOURCES)

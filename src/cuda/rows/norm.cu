@@ -77,21 +77,22 @@ struct Norm {
   }
 };
 
-// The Transform of rows that fit a block's registers.
+// The Transform of rows that fit a block's registers. Merely allowing for a residual would cost 5%.
+template <bool HasResidual>
 struct HeldNorm : Norm {
   static constexpr int kMaxThreads = 768;
 
   using Norm::Norm;
 
   FOURGE_DEVICE void prefetch(Place first) const {
-    if (threadIdx.x == 0) prefetch_row(residual, first);
+    if (HasResidual && threadIdx.x == 0) prefetch_row(residual, first);
     modulation.prefetch(first);
   }
 
   [[nodiscard]] FOURGE_DEVICE Affine columns(Place first) const { return modulation.affine(first); }
 
   FOURGE_DEVICE void apply(Place at, Run& run, const Affine& affine, BlockReducer& reducer) const {
-    if (residual.type != FOURGE_NONE) {
+    if constexpr (HasResidual) {
       if (threadIdx.x == 0 && at.row + 1 < x.rows) prefetch_row(residual, {at.batch, at.row + 1, 0});
       add_residual(at, run);
     }
@@ -157,16 +158,17 @@ struct WideNorm : Norm {
   FOURGE_DEVICE WideRow open(Place first, BlockReducer& reducer) const { return {*this, first, reducer}; }
 };
 
-template <class Writer>
+template <bool HasResidual, class Writer>
 void normalize_strips(const Queue& queue, const fourge_norm_args& args, const Writer& writer) {
-  const HeldNorm norm(args);
+  const HeldNorm<HasResidual> norm(args);
   for_each_strip(queue, norm, writer, norm.modulation.group_rows());
 }
 
 template <class Writer>
 void normalize(const Queue& queue, const fourge_norm_args& args, const Writer& writer) {
-  if (fits_strips<HeldNorm>(args.x)) return normalize_strips(queue, args, writer);
-  for_each_row(queue, WideNorm(args), writer);
+  if (!fits_strips<HeldNorm<false>>(args.x)) return for_each_row(queue, WideNorm(args), writer);
+  if (args.residual.type != FOURGE_NONE) return normalize_strips<true>(queue, args, writer);
+  normalize_strips<false>(queue, args, writer);
 }
 
 }  // namespace
@@ -181,8 +183,8 @@ void norm(const Queue& queue, const fourge_norm_args& args) {
   }
   if (is_plain(out.type)) return normalize(queue, args, PlainWriter{{}, out});
   if (out.type == FOURGE_W4A8) return normalize(queue, args, W4a8Writer{out});
-  if (out.type == FOURGE_NVFP4 && fits_strips<HeldNorm>(args.x))
-    return normalize_strips(queue, args, QuantizedWriter<FOURGE_NVFP4>{out, computed});
+  if (out.type == FOURGE_NVFP4 && args.residual.type == FOURGE_NONE && fits_strips<HeldNorm<false>>(args.x))
+    return normalize_strips<false>(queue, args, QuantizedWriter<FOURGE_NVFP4>{out, computed});
   normalize(queue, args, QuantizedWriter<>{out, computed});
 }
 

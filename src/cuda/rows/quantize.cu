@@ -82,12 +82,20 @@ __global__ void fill_kernel(const Fill fill) {
   for (int64_t i = threadIdx.x; i < fill.count; i += blockDim.x) fill.values[i] = fill.value;
 }
 
+template <class Writer>
+void write_rows(const Queue& queue, const PlainSource& source, const Writer& writer) {
+  const fourge_tensor& x = source.x;
+  if (source.smooth.type != FOURGE_NONE || !fits_strips<Unchanged>(x))
+    return for_each_row(queue, source, writer);
+  for_each_strip(queue, Unchanged{x}, writer, x.rows);
+}
+
 }  // namespace
 
 void quantize(const Queue& queue, const fourge_quantize_args& args) {
   const fourge_tensor& x = args.x;
   const fourge_tensor& out = args.out;
-  if (out.type == FOURGE_W4A8) return for_each_row(queue, PlainSource{x}, W4a8Writer{out});
+  if (out.type == FOURGE_W4A8) return write_rows(queue, {x}, W4a8Writer{out});
   const bool computed = args.global_scale_given == 0 && out.global_scale != nullptr;
   const bool per_row = computed && out.global_scope == FOURGE_PER_ROW;
   if (computed && !per_row) {
@@ -95,10 +103,9 @@ void quantize(const Queue& queue, const fourge_quantize_args& args) {
                  {out.global_scale, global_scale_count(out), global_scale_for(out.type, 0)});
     if (has_dynamic_scale(out.type)) for_each_row(queue, PlainSource{x}, SharedScaleWriter{out});
   }
-  if (!fits_strips<Unchanged>(x)) return for_each_row(queue, PlainSource{x}, QuantizedWriter<>{out, per_row});
-  if (out.type == FOURGE_NVFP4)
+  if (out.type == FOURGE_NVFP4 && fits_strips<Unchanged>(x))
     return for_each_strip(queue, Unchanged{x}, QuantizedWriter<FOURGE_NVFP4>{out, per_row}, x.rows);
-  for_each_strip(queue, Unchanged{x}, QuantizedWriter<>{out, per_row}, x.rows);
+  write_rows(queue, {x}, QuantizedWriter<>{out, per_row});
 }
 
 void dequantize(const Queue& queue, const fourge_tensor& x, const fourge_tensor& out) {
@@ -119,7 +126,7 @@ void prepare_operand(const Queue& queue, Preparation preparation, const fourge_l
     case Preparation::kSplit:
       return for_each_row(queue, plain, SplitWriter{{}, operand});
     case Preparation::kW4a8:
-      return for_each_row(queue, plain, W4a8Writer{operand});
+      return write_rows(queue, plain, W4a8Writer{operand});
     case Preparation::kW4a4:
       if (w.type == FOURGE_NVFP4)
         return for_each_row(queue, plain, W4a4Writer<Nvfp4>{operand, w.block, args.input_scale});

@@ -15,21 +15,23 @@
 
 namespace fourge::gpu {
 
-// A thread's runs in the rows of a strip. Where it can, it keeps the next row's loads in flight.
+// A thread's runs in the rows of a strip. If `ahead`, it keeps the next row's loads in flight.
 class StripReader {
  public:
-  FOURGE_DEVICE StripReader(const fourge_tensor& x, Place first, bool aligned_sixteen_bit)
-      : x_(x),
-        source_(SixteenBitRun::address(x, first)),
-        ahead_(aligned_sixteen_bit && columns_from(x, first) >= kRun) {
-    if (ahead_) next_ = SixteenBitRun::load_aligned(source_);
+  static bool can_read_ahead(const fourge_tensor& x) {
+    return x.type != FOURGE_FP32 && has_aligned_rows(x) && x.columns % kRun == 0;
+  }
+
+  FOURGE_DEVICE StripReader(const fourge_tensor& x, Place first, bool ahead)
+      : x_(x), source_(SixteenBitRun::address(x, first)), ahead_(ahead) {
+    if (ahead && columns_from(x, first) > 0) next_ = SixteenBitRun::load_aligned(source_);
   }
 
   FOURGE_DEVICE Run read(Place at, bool last) {
-    if (!ahead_) return load_run(x_, at);
-    const Run run = widen(x_.type, next_);
+    Run run = widen(x_.type, next_);
     source_ += x_.row_stride;
-    if (!last) next_ = SixteenBitRun::load_aligned(source_);
+    if (ahead_ && !last && columns_from(x_, at) > 0) next_ = SixteenBitRun::load_aligned(source_);
+    if (!ahead_) run = load_run(x_, at);
     return run;
   }
 
@@ -45,7 +47,7 @@ struct StripJob {
   Transform transform;
   Writer writer;
   uint32_t group_rows, strips_per_group, strip_rows;
-  bool aligned_sixteen_bit;
+  bool reads_ahead;
 };
 
 template <class Transform, class Writer>
@@ -64,7 +66,7 @@ __global__ void __launch_bounds__(Transform::kMaxThreads, 1)
   let_next_kernel_start();
   wait_for_earlier_kernels();
 
-  StripReader reader(x, at, job.aligned_sixteen_bit);
+  StripReader reader(x, at, job.reads_ahead);
   const bool scaled_by_row = job.writer.out.global_scope == FOURGE_PER_ROW;
   float scale = scaled_by_row ? 0 : job.writer.begin(at, 0);
   const auto columns = job.transform.columns(at);
@@ -101,7 +103,7 @@ void for_each_strip(const Queue& queue, const Transform& transform, const Writer
   const int64_t strips_per_group = ceil_div(group_rows, strip_rows);
   queue.launch(strip_kernel<Transform, Writer>, {dim3(groups * strips_per_group), threads},
                {transform, writer, static_cast<uint32_t>(group_rows), static_cast<uint32_t>(strips_per_group),
-                static_cast<uint32_t>(strip_rows), x.type != FOURGE_FP32 && has_aligned_rows(x)});
+                static_cast<uint32_t>(strip_rows), StripReader::can_read_ahead(x)});
 }
 
 }  // namespace fourge::gpu

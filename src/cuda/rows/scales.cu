@@ -29,7 +29,6 @@ __global__ void move_scales_kernel(const __grid_constant__ ScaleMove move) {
 }  // namespace
 
 void move_scales(const Queue& queue, Tiling direction, const fourge_tensor& tensor, uint8_t* linear) {
-  if (tensor.batches * tensor.rows * tensor.columns == 0) return;
   if (direction == Tiling::kTile) queue.clear(tensor.scales, tensor.batches * scale_bytes_per_matrix(tensor));
   queue.launch(move_scales_kernel, {dim3(tensor.batches * tensor.rows), 128}, {direction, tensor, linear});
 }

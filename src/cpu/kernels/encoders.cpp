@@ -2,8 +2,6 @@
 
 #include <type_traits>
 
-#include "cpu/kernels/elements.hpp"
-
 namespace fourge::cpu::FOURGE_ISA {
 namespace {
 
@@ -19,6 +17,7 @@ struct Runs {
 #pragma GCC unroll 16
       for (int run = 0; run < kLanes; ++run) square[run] = load<Words>(&piece[run * kRun + first]);
       transpose(square);
+#pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) {
         store(&elements[first + i], square[i]);
         peak = larger(peak, square[i] & ~kSignBit);
@@ -29,7 +28,8 @@ struct Runs {
 };
 
 template <class Format>
-void encode_blocks(const float* piece, int block, const RunGlobals& globals, EncodedPiece& encoded) {
+void encode_blocks(const float* piece, int block, const RunGlobals& globals,
+                   EncodedPiece& __restrict encoded) {
   constexpr int kBits = std::is_same_v<typename Format::Element, E2M1> ? 4 : 8;
   constexpr int kPerWord = 32 / kBits;
   constexpr int kWords = kRun / kPerWord;
@@ -38,21 +38,22 @@ void encode_blocks(const float* piece, int block, const RunGlobals& globals, Enc
     const auto peaks = load<Words>(&runs.peaks);
     store(&runs.peaks, larger(peaks, swap_pairs(peaks)));
   }
-  const RunGlobals run_globals = globals;  // a copy cannot overlap the scales, so the loop vectorizes
-  std::array<std::array<uint32_t, kWords>, kLanes> words;
+  std::array<uint32_t, size_t{kWords} * kLanes> words;
 #pragma GCC unroll 1
   for (int run = 0; run < kLanes; ++run) {
-    const BlockEncoder<Format> encoder(runs.peaks[run], run_globals[run]);
+    const BlockEncoder<Format> encoder(runs.peaks[run], globals[run]);
     std::array<uint32_t, kWords> packed{};
 #pragma GCC unroll 16
     for (int i = 0; i < kRun; ++i) {
       packed[i / kPerWord] |= encoder.code(runs.elements[i][run]) << (i % kPerWord * kBits);
     }
 #pragma GCC unroll 4
-    for (int word = 0; word < kWords; ++word) words[run][word] = packed[word];
+    for (int word = 0; word < kWords; ++word) words[run * kWords + word] = packed[word];
     encoded.run_scales[run] = encoder.scale();
   }
-  store(&encoded.codes, words);
+#pragma GCC unroll 4
+  for (size_t i = 0; i < kWords; ++i)
+    store(&encoded.codes[i * sizeof(Words)], load<Words>(&words[i * kLanes]));
 }
 
 template <class Element>
@@ -91,22 +92,6 @@ void encode_piece(const float* piece, const fourge_tensor& format, const RunGlob
     default:
       return encode_fp8<E5M2>(piece, globals, encoded);
   }
-}
-
-void write_encoded(const EncodedPiece& encoded, int first, const fourge_tensor& t, const Span& span) {
-  const int runs = span.count / kRun;
-  if (is_fp4(t.type)) {
-    uint8_t* codes = row_codes(t, span.batch, span.row) + span.column / 2;
-    memcpy(codes, &encoded.codes[first / 2], span.count / 2);
-  } else {
-    uint8_t* codes = static_cast<uint8_t*>(t.data) + element_index(t, span.batch, span.row, span.column);
-    const uint8_t* from = &encoded.codes[first];
-    for_each_element(span.count, t.column_stride, [=](int i, int64_t at) { codes[at] = from[i]; });
-  }
-  if (!has_block_scales(t.type)) return;
-  const SpanScales scales(t, span);
-  const int runs_per_block = t.block / kRun;
-  for (int run = 0; run < runs; run += runs_per_block) scales[run] = encoded.run_scales[first / kRun + run];
 }
 
 void encode_int8(Piece& piece, int count, float global, Int8Block* blocks, int64_t stride) {
@@ -150,7 +135,8 @@ void quantize_piece(Piece& piece, const fourge_tensor& t, const Span& span) {
   }
   EncodedPiece encoded;
   encode_piece(piece.data(), t, RunGlobals(global), encoded);
-  write_encoded(encoded, 0, t, span);
+  with_usual_count<kPiece>(
+      span, [&](Span known) __attribute__((always_inline)) { write_encoded(encoded, 0, t, known); });
 }
 
 }  // namespace fourge::cpu::FOURGE_ISA

@@ -21,7 +21,24 @@ float global_scale_for(fourge_type type, uint32_t peak);
 void encode_piece(const float* piece, const fourge_tensor& format, const RunGlobals& globals,
                   EncodedPiece& encoded);
 // Stores the codes and block scales of a span, which starts at the piece's element `first`.
-void write_encoded(const EncodedPiece& encoded, int first, const fourge_tensor& t, const Span& span);
+FOURGE_INLINE void write_encoded(const EncodedPiece& encoded, int first, const fourge_tensor& t,
+                                 const Span& span) {
+  if (is_fp4(t.type)) {
+    uint8_t* codes = row_codes(t, span.batch, span.row) + span.column / 2;
+    memcpy(codes, &encoded.codes[first / 2], span.count / 2);
+  } else {
+    uint8_t* codes = static_cast<uint8_t*>(t.data) + element_index(t, span.batch, span.row, span.column);
+    const uint8_t* from = &encoded.codes[first];
+    if (t.column_stride == 1) {
+      memcpy(codes, from, span.count);
+    } else {
+      for (int i = 0; i < span.count; ++i) codes[i * t.column_stride] = from[i];
+    }
+  }
+  if (!has_block_scales(t.type)) return;
+  const SpanScales scales(t, span);
+  for (int run = 0; run < span.count / kRun; ++run) scales[run] = encoded.run_scales[first / kRun + run];
+}
 
 // Writes every `stride`-th block. It may change the piece.
 void encode_int8(Piece& piece, int count, float global, Int8Block* blocks, int64_t stride);

@@ -1,5 +1,6 @@
 #include "cpu/kernels/epilogue.hpp"
 
+#include "cpu/kernels/elements.hpp"
 #include "cpu/kernels/encoders.hpp"
 
 namespace fourge::cpu::FOURGE_ISA {
@@ -48,19 +49,31 @@ void deinterleave(const GatedTiles& tiles, bool up_first, std::array<TileValues,
 }
 
 void add_residual(const fourge_linear_args& args, const Tile& tile, TileValues& results) {
-  Line residual{};
+  const fourge_tensor& residual = args.residual;
+  const fourge_tensor& gates = args.residual_gate;
+  // Successive tokens that share a row of the gate.
+  const int64_t sharing =
+      gates.type == FOURGE_NONE ? 0 : residual.batches * residual.rows / (gates.batches * gates.rows);
+  Line addend{};
   Line gate;
   for (float& value : gate) value = 1;
-  for (int token = 0; token < tile.tokens; ++token) {
-    const Span span = span_of(tile, token);
-    read_span(args.residual, span, residual.data());
-    if (args.residual_gate.type != FOURGE_NONE) {
-      const RowIndex index = broadcast_row(args.residual_gate, args.residual, span.batch, span.row);
-      read_span(args.residual_gate, {index.batch, index.row, span.column, span.count}, gate.data());
+  with_plain_data(residual, [&](const auto* data) {
+    int64_t next_gate = sharing == 0 ? tile.tokens : 0;
+    for (int token = 0; token < tile.tokens; ++token) {
+      const Span span = span_of(tile, token);
+      if (token == next_gate) {
+        const RowIndex index = broadcast_row(gates, residual, span.batch, span.row);
+        read_span(gates, {index.batch, index.row, span.column, span.count}, gate.data());
+        next_gate += sharing - (span.batch * residual.rows + span.row) % sharing;
+      }
+      read_elements(data + element_index(residual, span.batch, span.row, span.column), residual.column_stride,
+                    span.count, addend.data());
+      float* line = results.of_token(token);
+      for (int i = 0; i < Tile::kRows; i += kLanes) {
+        store(line + i, load<Floats>(&addend[i]) + load<Floats>(&gate[i]) * load<Floats>(line + i));
+      }
     }
-    float* line = results.of_token(token);
-    for (int i = 0; i < Tile::kRows; ++i) line[i] = residual[i] + gate[i] * line[i];
-  }
+  });
 }
 
 void raise_amax(float* amax, const Tile& tile, TileValues& results) {
@@ -75,9 +88,24 @@ void raise_amax(float* amax, const Tile& tile, TileValues& results) {
   raise_atomically(amax, float_of(peak.bits()));
 }
 
+// Goes along whichever way the output's elements are adjacent.
 void write_plain(const fourge_tensor& out, const Tile& tile, TileValues& values) {
-  for (int token = 0; token < tile.tokens; ++token)
-    write_span(values.of_token(token), out, span_of(tile, token));
+  with_plain_data(out, [&]<class Element>(Element* data) {
+    Element* first = data + element_index(out, tile.batch, tile.first_token, tile.first_row);
+    const int64_t row_stride = out.row_stride;
+    const int64_t column_stride = out.column_stride;
+    if (row_stride == 1 && tile.tokens >= kLanes) {
+      std::array<float, Tile::kMaxTokens> column;
+      for (int i = 0; i < tile.rows; ++i) {
+        for (int token = 0; token < tile.tokens; ++token) column[token] = values.of_token(token)[i];
+        write_elements(column.data(), tile.tokens, first + i * column_stride, 1);
+      }
+      return;
+    }
+    for (int token = 0; token < tile.tokens; ++token) {
+      write_elements(values.of_token(token), tile.rows, first + token * row_stride, column_stride);
+    }
+  });
 }
 
 // The lines of several tokens make one piece, so that the encoder's lanes are all busy.
@@ -85,19 +113,24 @@ void write_quantized(const fourge_output& out, const Tile& tile, TileValues& res
   constexpr int kTokensPerPiece = kPiece / Tile::kRows;
   constexpr int kRunsPerLine = Tile::kRows / kRun;
   static_assert(Tile::kMaxTokens % kTokensPerPiece == 0);
+  const fourge_tensor t = out.tensor;  // a copy, which stores of bytes cannot change
   const int spare_lines = round_up(tile.tokens, kTokensPerPiece) - tile.tokens;
   memset(results.of_token(tile.tokens), 0, spare_lines * sizeof(Line));
   for (int first = 0; first < tile.tokens; first += kTokensPerPiece) {
     const int tokens = smaller(tile.tokens - first, kTokensPerPiece);
-    RunGlobals globals(global_scale(out.tensor, tile.batch, tile.first_token + first));
-    for (int run = 0; out.tensor.global_scope == FOURGE_PER_ROW && run < tokens * kRunsPerLine; ++run) {
-      globals[run] = global_scale(out.tensor, tile.batch, tile.first_token + first + run / kRunsPerLine);
+    RunGlobals globals(global_scale(t, tile.batch, tile.first_token + first));
+    for (int run = 0; t.global_scope == FOURGE_PER_ROW && run < tokens * kRunsPerLine; ++run) {
+      globals[run] = global_scale(t, tile.batch, tile.first_token + first + run / kRunsPerLine);
     }
     round_piece(out.rounding, results.of_token(first));
     EncodedPiece encoded;
     encode_piece(results.of_token(first), out.tensor, globals, encoded);
-    for (int i = 0; i < tokens; ++i)
-      write_encoded(encoded, i * Tile::kRows, out.tensor, span_of(tile, first + i));
+    for (int i = 0; i < tokens; ++i) {
+      with_usual_count<Tile::kRows>(
+          span_of(tile, first + i), [&](Span span) __attribute__((always_inline)) {
+            write_encoded(encoded, i * Tile::kRows, t, span);
+          });
+    }
   }
 }
 

@@ -75,10 +75,7 @@ void read_span(const fourge_tensor& t, const Span& span, float* values) {
 
 void write_span(const float* values, const fourge_tensor& t, const Span& span) {
   const int64_t first = element_index(t, span.batch, span.row, span.column);
-  with_plain_data(t, [&]<class Element>(Element* data) {
-    for_each_element(span.count, t.column_stride,
-                     [&](int i, int64_t at) { data[first + at] = Element::from(values[i]); });
-  });
+  with_plain_data(t, [&](auto* data) { write_elements(values, span.count, data + first, t.column_stride); });
 }
 
 void round_piece(fourge_type plain, float* values) {

@@ -64,13 +64,9 @@ class RowBuffer {
   int64_t batch_, row_;
 };
 
-// A row's passes touch memory in turns. This asks for the next row's span during the other passes.
-FOURGE_INLINE void prefetch_next_row(const fourge_tensor& plain, const Span& span) {
-  if (plain.column_stride != 1 || span.row + 1 == plain.rows) return;
-  const int bytes = element_bytes(plain.type);
-  const uintptr_t first = reinterpret_cast<uintptr_t>(plain.data) +
-                          element_index(plain, span.batch, span.row + 1, span.column) * bytes;
-  for (int at = 0; at < span.count * bytes; at += kCacheLine) prefetch_to_l2(first + at);
+// Only a row's first pass reads memory. This asks for the next row during the others.
+FOURGE_INLINE void prefetch_next_row(const fourge_tensor& t, const Span& span) {
+  prefetch_span(t, {span.batch, span.row + 1, span.column, span.count});
 }
 
 }  // namespace fourge::cpu::FOURGE_ISA

@@ -14,6 +14,7 @@ struct Simd {
   static constexpr int kLanes = 8;
   static constexpr int kRegisters = 16;
   static constexpr bool kHasByteDot = true;
+  static constexpr bool kHasFp16 = false;
   using Floats [[gnu::vector_size(32)]] = float;
   using Words [[gnu::vector_size(32)]] = uint32_t;
 
@@ -22,6 +23,10 @@ struct Simd {
   static FOURGE_INLINE Words load_words(const uint8_t* at, int count) {
     const __m256i wanted = _mm256_cmpgt_epi32(_mm256_set1_epi32(count), native(kLaneIndex));
     return words_of(_mm256_maskload_epi32(reinterpret_cast<const int*>(at), wanted));
+  }
+
+  static FOURGE_INLINE Words load_halves(const void* at) {
+    return words_of(_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(at))));
   }
 
   static FOURGE_INLINE Words every_fourth_word(const uint8_t* at, uint32_t first) {

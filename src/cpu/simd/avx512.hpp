@@ -21,6 +21,7 @@ struct Simd {
   static constexpr int kLanes = 16;
   static constexpr int kRegisters = 32;
   static constexpr bool kHasByteDot = true;
+  static constexpr bool kHasFp16 = true;
   using Floats [[gnu::vector_size(64)]] = float;
   using Words [[gnu::vector_size(64)]] = uint32_t;
 
@@ -28,6 +29,14 @@ struct Simd {
 
   static FOURGE_INLINE Words load_words(const uint8_t* at, int count) {
     return words_of(_mm512_maskz_loadu_epi32(static_cast<__mmask16>((1U << count) - 1), at));
+  }
+
+  static FOURGE_INLINE Words load_halves(const void* at) {
+    return words_of(_mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(at))));
+  }
+
+  static FOURGE_INLINE Floats fp16_values(Words words) {
+    return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(native(words)));
   }
 
   static FOURGE_INLINE Words every_fourth_word(const uint8_t* at, uint32_t first) {

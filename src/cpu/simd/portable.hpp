@@ -14,6 +14,7 @@ struct Simd {
   static constexpr int kLanes = 4;
   static constexpr int kRegisters = 16;
   static constexpr bool kHasByteDot = false;
+  static constexpr bool kHasFp16 = false;
   using Floats [[gnu::vector_size(16)]] = float;
   using Words [[gnu::vector_size(16)]] = uint32_t;
 
@@ -23,6 +24,13 @@ struct Simd {
     Words words{};
     memcpy(&words, at, count * sizeof(uint32_t));
     return words;
+  }
+
+  static FOURGE_INLINE Words load_halves(const void* at) {
+    using Halves [[gnu::vector_size(8)]] = uint16_t;
+    Halves halves;
+    memcpy(&halves, at, sizeof(halves));
+    return __builtin_convertvector(halves, Words);
   }
 
   static FOURGE_INLINE Words every_fourth_word(const uint8_t* at, uint32_t first) {

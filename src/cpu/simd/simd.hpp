@@ -3,11 +3,14 @@
 // Arithmetic is the compiler's own vector extension. Each set's `Simd` adds what that lacks:
 //   multiply_add(a, b, c)        a x b + c
 //   load_words(at, count)        the first `count` 32-bit words, then zeros, reading no further
+//   load_halves(at)              kLanes 16-bit values, one in each word
 //   every_fourth_word(at, first) words first, first + 4, ... of 4 x kLanes words
 //   zip_words<high>(a, b)        within each 128-bit part, one half's words from a and b in turn
 //   unzip_parts<odd>(a, b)       the even or the odd 128-bit parts of a followed by b
 //   any_top_bit(words)           whether any byte has its top bit set
 //   e2m1(words)                  the value of each lane's lowest nibble
+// and, if it converts fp16 (kHasFp16):
+//   fp16_values(words)           the value of each lane's low half
 // and, if it has a fast 8-bit product (kHasByteDot):
 //   look_up(table, nibbles)      the table's entry for each byte
 //   byte_dot(sum, a, b)          sum + the products of each lane's 16 unsigned and 16 signed bytes
@@ -33,12 +36,29 @@ FOURGE_INLINE void store(void* at, const T& value) {
   memcpy(at, &value, sizeof(T));
 }
 
+// GCC may split a memcpy into narrower moves, which a later load of the whole vector must wait for.
+FOURGE_INLINE void store(void* at, Words words) {
+  using Unaligned [[gnu::may_alias, gnu::aligned(1)]] = Words;
+  *static_cast<Unaligned*>(at) = words;
+}
+FOURGE_INLINE void store(void* at, Floats floats) { store(at, bit_cast<Words>(floats)); }
+
 // Subtracting zero changes no value, so it compiles to the broadcast alone.
 FOURGE_INLINE Floats broadcast(float value) { return value - Floats{}; }
 FOURGE_INLINE Words broadcast(uint32_t value) { return value - Words{}; }
 
 FOURGE_INLINE Floats as_floats(Words words) { return bit_cast<Floats>(words); }
 FOURGE_INLINE Words as_words(Floats floats) { return bit_cast<Words>(floats); }
+
+// Applies a scalar function of src/format to each lane, in a loop that the compiler vectorizes.
+template <class Function>
+FOURGE_INLINE Floats map_lanes(Words words, const Function& function) {
+  const auto in = load<std::array<uint32_t, kLanes>>(&words);
+  std::array<float, kLanes> out;
+#pragma GCC unroll 1
+  for (int lane = 0; lane < kLanes; ++lane) out[lane] = function(in[lane]);
+  return load<Floats>(&out);
+}
 
 inline constexpr int kCacheLine = 64;
 

@@ -27,15 +27,18 @@ tile_scales_op = torch.ops.fourge.tile_scales.default
 
 
 class Variants(NamedTuple):
-    """A fused operation's operators. They take the same arguments, and differ in what they return."""
+    """A fused operation's operators. They take the same arguments, and differ in what they give."""
 
     plain: Any
+    writing: Any
     quantized: Any
     into: Any
 
 
 def _variants(name: str) -> Variants:
-    return Variants(*(getattr(torch.ops.fourge, name + end).default for end in ("", "_quantized", "_into")))
+    return Variants(
+        *(getattr(torch.ops.fourge, name + end).default for end in ("", "_writing", "_quantized", "_into"))
+    )
 
 
 fused_linear_ops = _variants("fused_linear")

@@ -43,8 +43,11 @@ def result_arguments(
     return None, None, None, out_format, block, scale
 
 
-def deliver(operators: Variants, arguments: Sequence[Any], out: Tensor | QTensor | None) -> Any:
-    """Calls the operator that suits `arguments`, which end with `result_arguments`."""
+def deliver(operators: Variants, arguments: Sequence[Any], out: Tensor | QTensor | None, writes: bool) -> Any:
+    """Calls the operator that suits `arguments`, which end with `result_arguments`.
+
+    `writes` says whether any argument other than `out` receives a result.
+    """
     format, block, scale = arguments[-3:]
     if out is not None:
         call(operators.into, *arguments)
@@ -52,7 +55,7 @@ def deliver(operators: Variants, arguments: Sequence[Any], out: Tensor | QTensor
             _store_scale(out.global_scale, scale.detach())
         return out
     if format is None:
-        return call(operators.plain, *arguments)
+        return call(operators.writing if writes else operators.plain, *arguments)
     codes, scales, computed = call(operators.quantized, *arguments)
     return QTensor(codes, scales, result_scale(scale, computed), format, block)
 

@@ -67,7 +67,7 @@ def linear(
         NO_GATE, None, x, w, bias, activation, alpha, precision, input_scale, smooth, residual, residual_gate,
         out_dtype, out_format, out_scale, amax, out, config,
     )  # fmt: skip
-    return deliver(fused_linear_ops, arguments, out)
+    return deliver(fused_linear_ops, arguments, out, amax is not None)
 
 
 def gated_linear(
@@ -116,5 +116,5 @@ def gated_linear(
         activation, alpha, precision, input_scale, smooth, residual, residual_gate, out_dtype, out_format,
         out_scale, amax, out, config,
     )  # fmt: skip
-    result = deliver(fused_linear_ops, arguments, out)
+    result = deliver(fused_linear_ops, arguments, out, amax is not None or preactivation_out is not None)
     return (result, preactivation_out) if return_preactivation else result

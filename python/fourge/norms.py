@@ -68,5 +68,5 @@ def _norm(
         scale_table, shift_table, residual, sum_out,
         *result_arguments(operation, x, columns, False, out_format, out_scale, out),
     )  # fmt: skip
-    result = deliver(norm_ops, arguments, out)
+    result = deliver(norm_ops, arguments, out, sum_out is not None)
     return result if residual is None else (result, sum_out)

@@ -83,11 +83,11 @@ struct Product {
   bool stacked;
 };
 
-#define FOURGE_FUSED_PRODUCT                                                          \
-  FOURGE_PRODUCT                                                                      \
-      ", bool gated, int? interleave, bool up_first, float clamp, float gate_alpha, " \
-      "float up_offset, Tensor? smooth, Tensor? residual, Tensor? residual_gate, "    \
-      "Tensor(d!)? preactivation, Tensor(e!)? amax, " FOURGE_RESULT
+#define FOURGE_FUSED_PRODUCT                                                      \
+  FOURGE_PRODUCT                                                                  \
+  ", bool gated, int? interleave, bool up_first, float clamp, float gate_alpha, " \
+  "float up_offset, Tensor? smooth, Tensor? residual, Tensor? residual_gate, "    \
+  "Tensor(d!)? preactivation, Tensor(e!)? amax, " FOURGE_RESULT
 
 // A product with every option, in the order of FOURGE_FUSED_PRODUCT.
 class FusedProduct {

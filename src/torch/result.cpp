@@ -6,10 +6,21 @@ namespace {
 struct Variant {
   const char* suffix;
   const char* results;
+  bool writes;
 };
 
-constexpr std::array<Variant, 3> kVariants = {
-    {{"", "Tensor"}, {"_quantized", "(Tensor, Tensor, Tensor)"}, {"_into", "()"}}};
+constexpr std::array<Variant, 4> kVariants = {{{"", "Tensor", false},
+                                               {"_writing", "Tensor", true},
+                                               {"_quantized", "(Tensor, Tensor, Tensor)", true},
+                                               {"_into", "()", true}}};
+
+// Turns each "Tensor(a!)?" into "Tensor?".
+std::string read_only(std::string arguments) {
+  for (size_t at = arguments.find('('); at != std::string::npos; at = arguments.find('(')) {
+    arguments.erase(at, arguments.find(')', at) + 1 - at);
+  }
+  return arguments;
+}
 
 struct Addresses {
   uintptr_t first, last;
@@ -98,7 +109,9 @@ void Result::give(Stack& stack) const {
 
 void define_variants(Library& library, const std::string& name, const char* arguments) {
   for (const Variant& variant : kVariants) {
-    library.def((name + variant.suffix + '(' + arguments + ") -> " + variant.results).c_str());
+    std::string schema = name + variant.suffix + '(';
+    schema.append(variant.writes ? arguments : read_only(arguments)).append(") -> ").append(variant.results);
+    library.def(schema.c_str());
   }
 }
 

@@ -40,8 +40,9 @@ class Result {
   OptionalTensor computed_scale_;
 };
 
-// A schema has one kind of result, so each fused operation is three operators with the same
-// arguments: `name`, `name_quantized` and `name_into`.
+// A schema has one kind of result, so each fused operation is several operators with the same
+// arguments: `name_writing`, `name_quantized` and `name_into`. Inductor fails on an operator with one
+// result that may write to its arguments but is given none to write, so `name` serves those calls.
 using Library = torch::stable::detail::StableLibrary;
 void define_variants(Library& library, const std::string& name, const char* arguments);
 void implement_variants(Library& library, const std::string& name,

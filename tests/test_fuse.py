@@ -1,7 +1,9 @@
 """Fusion on small blocks of our own: what is recognised, what must not be, and what survives."""
 
 import copy
+import functools
 import io
+import linecache
 import weakref
 
 import pytest
@@ -239,6 +241,27 @@ def test_changes_after_fusing_take_effect(name):
     assert_agree(block, twin, x)
     unfuse(block)
     assert_agree(block, twin, x)
+
+
+def test_a_patch_that_wraps_the_fused_block_survives_unfusing():
+    block, x = Block(), sample()
+    _, twin = convert_both_ways(block)
+    block.forward = functools.partial(block.forward)
+    unfuse(block)
+    assert torch.equal(block(x), twin(x))
+
+
+def test_a_block_whose_file_has_changed_keeps_its_norm(monkeypatch):
+    class Edited(Block):
+        def forward(self, x):
+            return x - self.mlp(self.norm(x))
+
+    lines = [line.replace("x - self", "x + self") for line in linecache.getlines(__file__)]
+    monkeypatch.setattr(linecache, "getlines", lambda *arguments: lines)
+    block = Edited()
+    report, twin = convert_both_ways(block)
+    assert report.fused == {"mlp": None}
+    assert_agree(block, twin, sample())
 
 
 def test_global_hooks_see_every_layer():

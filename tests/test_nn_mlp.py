@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fourge
+from fourge.nn.norm import Norm
 from twins import exact_bound, relative_error
 
 WIDTH, INNER = 128, 192
@@ -66,6 +67,14 @@ def test_equals_the_staged_calls(device, precision):
         normed = fourge.quantize(normed, "w4a8")
     staged = mlp.down(fourge.gated_linear(normed, mlp.up.qweight, mlp.up.bias, precision=precision))
     assert relative_error(mlp(x), staged) < 2**-8
+
+
+@pytest.mark.parametrize("tokens", [31, 32])
+@torch.no_grad()
+def test_the_norm_writes_eight_bits_unless_a_gpu_has_few_tokens(device, tokens):
+    mlp, x = make(True, device, "w4a8"), torch.randn(1, tokens, WIDTH, device=device)
+    operand = Norm.of_pytorch(mlp.norm).operand(mlp.norm, x, None, None, mlp.up.qweight, "w4a8")
+    assert isinstance(operand, fourge.QTensor) == (device == "cpu" or tokens == 32)
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -48,7 +48,7 @@ def mlp_class(base: type[nn.Module]) -> type[nn.Module]:
 
 def _norm_then_mlp(block: Any, norm_name: str, mlp_name: str, x: Tensor, *modulation: Tensor) -> Any:
     norm, mlp = getattr(block, norm_name), getattr(block, mlp_name)
-    fused_norm: FusedNorm | None = block._fused_norms.get(mlp_name)
+    fused_norm: FusedNorm | None = getattr(block, "_fused_norms", {}).get(mlp_name)
     fused_mlp: FusedMlp | None = getattr(mlp, "_fused_mlp", None)
     if (
         fused_norm

@@ -24,7 +24,7 @@ def is_watched(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks) or "forward" in module.__dict__
 
 
-def _all_modules_are_watched() -> bool:
+def all_modules_are_watched() -> bool:
     tables = torch.nn.modules.module
     return bool(tables._global_forward_hooks or tables._global_forward_pre_hooks)
 
@@ -55,7 +55,7 @@ class FusedMlp:
         """Hooks, adapters and dropout come and go after conversion, so every call asks."""
         gate, up = self.first[0], self.first[-1]
         layers_agree = gate.precision == up.precision and gate.activation is None and up.activation is None
-        return layers_agree and not _all_modules_are_watched() and _are_unchanged(mlp, self.children)
+        return layers_agree and not all_modules_are_watched() and _are_unchanged(mlp, self.children)
 
     def run(self, x: Tensor | QTensor, dtype: torch.dtype) -> Tensor:
         return self.down.forward(self.activation.product(x, self.up, self.first[0].precision, dtype))

@@ -8,7 +8,7 @@ from torch import nn
 from fourge.conversion.block_forward import fused_forward
 from fourge.conversion.eligibility import is_dense
 from fourge.conversion.fused_classes import block_class, mlp_class, own_class
-from fourge.conversion.fused_mlp import FusedMlp, FusedNorm, children_of, is_watched
+from fourge.conversion.fused_mlp import FusedMlp, FusedNorm, all_modules_are_watched, children_of, is_watched
 from fourge.conversion.module_index import ModuleIndex, as_patterns
 from fourge.conversion.patterns import MlpPattern, match_mlp, match_norm
 from fourge.conversion.report import FusionReport
@@ -29,7 +29,7 @@ def _reason_before_tracing(mlp: nn.Module) -> str | None:
     parts = list(mlp.modules())
     if any(map(is_dense, parts)):
         return "one of its layers is not quantized"
-    if any(map(is_watched, parts)):
+    if all_modules_are_watched() or any(map(is_watched, parts)):
         return "it has hooks or a patched forward pass"
     return None
 
@@ -72,10 +72,9 @@ def _try_to_fuse(mlp: nn.Module) -> str | None:
 
 
 def _unfuse_norms(block: nn.Module) -> None:
-    vars(block).get("_fused_norms", {}).clear()
+    vars(block).pop("_fused_norms", None)
     # A patch, such as offloading, may still call the rewritten forward pass, which needs the subclass.
-    if "_fused_norms" in vars(block) and "forward" not in vars(block):
-        del vars(block)["_fused_norms"]
+    if hasattr(block, "_norm_then_mlp") and "forward" not in vars(block):
         block.__class__ = own_class(block)
 
 

@@ -18,7 +18,10 @@ _PLAIN_NODES = (
 )  # fmt: skip
 # With these, a variable can be read where its name does not stand, or later than it stands.
 _INDIRECT_NAMES = {"locals", "vars", "eval", "exec"}
-_CLOSURES = (ast.Lambda, ast.FunctionDef, ast.GeneratorExp, ast.Global, ast.Nonlocal)
+_CLOSURES = (
+    ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.GeneratorExp,
+    ast.Global, ast.Nonlocal,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

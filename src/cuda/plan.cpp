@@ -52,12 +52,9 @@ void set_splits(const Device& device, const fourge_tensor& w, int splits, Plan& 
 int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
   const KernelConfig& config = kConfigs.at(plan.config);
   const int64_t bytes = getenv("PF") ? int64_t{atoi(getenv("PF"))} << 20 : device.l2_bytes / 3;
-  if (config.family == Family::kWgmma) {
-    const int line = is_fp4(w.type) ? sm90::kPackedStep * 9 / 16 : sm90::kDenseStepBytes;
-    return static_cast<int>(bytes / (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
-  }
-  const auto running_rows = smaller<int64_t>(w.batches * w.rows, int64_t{device.sms} * config.rows * ceil_div(24, plan.splits));
-  return static_cast<int>(smaller<int64_t>(bytes / (running_rows * sm80::kStep * 9 / 16), steps_of(config, w)));
+  if (config.family != Family::kWgmma) return 0;
+  const int line = is_fp4(w.type) ? sm90::kPackedStep * 9 / 16 : sm90::kDenseStepBytes;
+  return static_cast<int>(bytes / (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
 }
 
 WorkspaceLayout layout_for(const Plan& plan, const fourge_linear_args& args) {

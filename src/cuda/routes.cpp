@@ -7,14 +7,14 @@
 namespace fourge::gpu {
 namespace {
 
-// Kernels count tiles, tokens and a matrix's scales in 32 bits.
+// Kernels count tiles and tokens in 32 bits.
 bool is_too_large(const KernelConfig& config, const fourge_linear_args& args) {
   constexpr int64_t kMost = std::numeric_limits<int>::max();
   const fourge_tensor& w = args.w;
   const int64_t tokens = config.family == Family::kUniversal ? args.x.rows : 2 * args.x.rows;
   const int64_t tiles = w.batches * ceil_div(tokens, config.tokens) * ceil_div(round_up(w.rows, 256), config.rows);
   if (tiles > kMost / 2) return true;
-  return config.family != Family::kUniversal && (w.batches * tokens > kMost / 2 || (is_fp4(w.type) && scale_bytes_per_matrix(w) > kMost));
+  return config.family != Family::kUniversal && (w.batches * tokens > kMost / 2);
 }
 
 const char* obstacle_for_dense(const KernelConfig& config, const fourge_linear_args& args) {

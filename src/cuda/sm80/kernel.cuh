@@ -14,8 +14,6 @@ namespace fourge::gpu::sm80 {
 struct Parameters {
   Product product;
   int row_tiles, token_tiles;
-  int prefetch_steps;
-  int knob;
 };
 
 template <class Config>
@@ -28,9 +26,9 @@ class WarpProduct {
  public:
   using Table = ScaleTable<typename Config::Format, Element>;
 
-  FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps, const Table& table, float* team_memory, int knob)
+  FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps, const Table& table, float* team_memory)
       : product_(product),
-        weights_(product, tile.batch, tile.group + own_group(), steps, shared_address(team_memory) + Config::kTokens * kTokenBytes + own_group() * kGroupBytes, knob),
+        weights_(product, tile.batch, tile.group + own_group(), steps, shared_address(team_memory) + Config::kTokens * kTokenBytes + own_group() * kGroupBytes),
         tokens_(product.x, tile.batch, tile.token, steps, shared_address(team_memory)),
         team_memory_(team_memory),
         count_(ceil_div(ceil_div(static_cast<uint32_t>(product.w.columns), kStep) - steps.first, steps.stride)) {
@@ -146,23 +144,6 @@ class WarpProduct {
   float sums_[kGroups][4 * Config::kTokenGroups] = {};
 };
 
-// The start of a block's rows, and each group's two sixteenths of the scales of their bands.
-template <class Config>
-FOURGE_DEVICE void prefetch_weights(const Product& product, Origin tile, int steps) {
-  if (steps == 0 || threadIdx.x >= Config::kRows) return;
-  const fourge_tensor& w = product.w;
-  const int columns = min(steps * kStep, static_cast<int>(w.columns));
-  const int group = tile.group + threadIdx.x / 16;
-  const int quad = threadIdx.x % 8;
-  const int half = threadIdx.x / 8 % 2;
-  const int row = Config::weight_row(product, group, quad, half);
-  prefetch_to_l2(row_codes(w, tile.batch, row), columns / 2);
-  if (quad != 3 * half) return;
-  const int share = product.gate.enabled != 0 ? group % 16 : group % 8 * 2 + half;
-  const int bytes = ceil_div(block_at(w, columns), ScaleTile::kBlocks) * (ScaleTile::kBytes / 16);
-  prefetch_to_l2(row_scales(w, tile.batch, row & -ScaleTile::kRows) + int64_t{share} * bytes, bytes);
-}
-
 template <class Config>
 __global__ void __maxnreg__(Config::kRegisters)
     product_kernel(const __grid_constant__ Parameters parameters) {
@@ -176,18 +157,16 @@ __global__ void __maxnreg__(Config::kRegisters)
   const Steps steps{Config::kSplitsK ? warp_index() : 0,
                     Config::kSplitsK ? static_cast<int>(blockDim.x / kWarp) : 1};
 
-  if (Config::kSplitsK) prefetch_weights<Config>(product, tile, parameters.prefetch_steps);
   table.fill(blockDim.x);
-  WarpProduct<Config> warp(product, tile, steps, table, memory + steps.first * (Config::kTeamBytes / 4), parameters.knob);
+  WarpProduct<Config> warp(product, tile, steps, table, memory + steps.first * (Config::kTeamBytes / 4));
+  warm_constants(parameters);
   __syncthreads();
-  if (parameters.knob & 4) warm_constants(parameters);
   wait_for_earlier_kernels();
-  if (!(parameters.knob & 2)) let_next_kernel_start();
+  let_next_kernel_start();
 
   warp.start();
   Epilogue<Config> epilogue(product, tile);
   warp.run();
-  if (parameters.knob & 2) let_next_kernel_start();
   warp.leave_sums();
   __syncthreads();
   epilogue.finish_tile(steps.stride, memory);
@@ -201,7 +180,7 @@ void launch_product(const Queue& queue, const Plan& plan, const Product& product
     const int token_tiles = ceil_div(product.x.rows, Kernel::kTokens);
     const Launch shape{dim3(row_tiles * token_tiles * product.w.batches),
                        plan.splits * Kernel::kRowWarps * kWarp, plan.splits * Kernel::kTeamBytes};
-    queue.launch(product_kernel<Kernel>, shape, {product, row_tiles, token_tiles, plan.prefetch_steps, getenv("KNOB") ? atoi(getenv("KNOB")) : 0});
+    queue.launch(product_kernel<Kernel>, shape, {product, row_tiles, token_tiles});
   });
 }
 

@@ -34,7 +34,7 @@ class WeightLoader {
   static constexpr int kCodeBytes = 16 * kWarp;
 
  public:
-  FOURGE_DEVICE WeightLoader(const Product& product, int batch, int first_group, Steps steps, uint32_t warp_memory, int knob) {
+  FOURGE_DEVICE WeightLoader(const Product& product, int batch, int first_group, Steps steps, uint32_t warp_memory) {
     const fourge_tensor& w = product.w;
     const int t = lane_in_quad();
     const bool wide_blocks = kMayBeWide && w.block == 32;
@@ -48,11 +48,8 @@ class WeightLoader {
     aligned_ = Config::kSplitsK || has_aligned_codes(w);
     codes_target_ = warp_memory + 16 * lane_index();
     scales_target_ = warp_memory + 2 * kCodeBytes + 4 * lane_index();
-    scales_read_ = warp_memory + 2 * kCodeBytes + 16 * quad_index() + (wide_blocks ? t : t / 2 * 8 + t % 2 * 2);
+    scales_read_ = warp_memory + 2 * kCodeBytes + 16 * quad_index() + (wide_blocks ? t / 2 * 2 : t / 2 * 8 + t % 2 * 2);
     selector_ = wide_blocks ? 0x4400 + t % 2 * 0x11 : 0x4410;
-    scales_read_ &= ~1U;
-    if (knob & 1) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
-    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy_));
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       const auto row = [&](int half) { return Config::weight_row(product, first_group + group, quad_index(), half); };
@@ -67,7 +64,8 @@ class WeightLoader {
     }
   }
 
-  // Starts the copies, with zeros past the rows' end.
+  // Starts the copies, with zeros past the rows' end. An evict-first hint would save a few percent,
+  // but ptxas 13.0 makes an illegal instruction of some such copies.
   FOURGE_DEVICE void fetch(uint32_t stage) {
     const int scaled_columns = columns_left_ + scale_lead_;
 #pragma unroll
@@ -77,7 +75,7 @@ class WeightLoader {
       for (int half = 0; half < 2; ++half) {
         const uint32_t target = codes_target_ + offset + half * kCodeBytes;
         if (aligned_) {
-          asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(codes_[group][half]), "r"(columns_left_ > 0 ? 16 : 0), "l"(policy_) : "memory");
+          asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(codes_[group][half]), "r"(columns_left_ > 0 ? 16 : 0) : "memory");
         } else {
           copy_bytewise(target, codes_[group][half], columns_left_ / 2, 16);
         }
@@ -111,7 +109,6 @@ class WeightLoader {
 
   const uint8_t* codes_[kGroups][2];
   const uint8_t* scales_[kGroups];
-  uint64_t policy_;
   uint32_t codes_target_;
   uint32_t scales_target_;
   uint32_t scales_read_;

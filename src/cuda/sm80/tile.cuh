@@ -33,7 +33,7 @@ struct Config {
   static constexpr int kRegisters = !kSplitsK ? 232 : kRows == 16 ? 64 : kRows * kTokens <= 256 ? 96 : kRows == 32 ? 128 : 168;
 
   // A team's sums, by token and row of the tile. They replace its stages of tokens.
-  static FOURGE_DEVICE int sum_slot(int token, int row) { return token * kRows + (row ^ (token / 2 * 8 % smaller(kRows, 32))); }
+  static FOURGE_DEVICE int sum_slot(uint32_t token, uint32_t row) { return token * kRows + (row ^ (token / 2 * 8 % smaller(kRows, 32))); }
   static_assert(kTokens * kRows * sizeof(float) <= kTeamBytes);
 
   // The result's column. A small tile takes rows 32 apart, whose scales are adjacent in memory.

@@ -32,16 +32,6 @@ FOURGE_INLINE void with_data(const fourge_tensor& t, const Body& body) {
   body(static_cast<Code<E4M3>*>(t.data));
 }
 
-// Calls body(i, offset) for each element, in a loop of its own where they are adjacent.
-template <class Body>
-FOURGE_INLINE void for_each_element(int count, int64_t stride, const Body& body) {
-  if (stride == 1) {
-    for (int i = 0; i < count; ++i) body(i, i);
-  } else {
-    for (int i = 0; i < count; ++i) body(i, i * stride);
-  }
-}
-
 // The value of the element in each lane's low bits.
 template <class Element, class Set = Simd>
 FOURGE_INLINE Floats values_of(Words bits) {
@@ -58,6 +48,14 @@ FOURGE_INLINE Floats values_of(Words bits) {
   }
 }
 
+// Bf16::from() in each word's high half. Vectorized by the compiler, it takes twice the instructions.
+FOURGE_INLINE Words bf16_high_halves(Floats values) {
+  const Words bits = as_words(values);
+  return values != values ? kNanBits : bits + 0x7FFF + (bits >> 16 & 1);  // NOLINT(misc-redundant-expression)
+}
+
+FOURGE_INLINE Floats round_to_bf16(Floats values) { return as_floats(bf16_high_halves(values) & 0xFFFF0000); }
+
 // Of kLanes adjacent elements.
 template <class Element>
 FOURGE_INLINE Floats load_values(const Element* at) {
@@ -65,24 +63,34 @@ FOURGE_INLINE Floats load_values(const Element* at) {
     std::array<uint16_t, kLanes> halves;
 #pragma GCC unroll 1
     for (int lane = 0; lane < kLanes; ++lane) halves[lane] = at[lane].bits;
-    return values_of<Element>(Simd::load_halves(&halves));
+    return values_of<Element>(Simd::load_high_halves(&halves) >> 16);
+  } else if constexpr (std::is_same_v<Element, Fp16>) {
+    return values_of<Element>(Simd::load_high_halves(at) >> 16);
   } else {
-    return values_of<Element>(sizeof(Element) == 2 ? Simd::load_halves(at) : load<Words>(at));
+    return as_floats(std::is_same_v<Element, Bf16> ? Simd::load_high_halves(at) : load<Words>(at));
   }
 }
 
 template <class Element>
 FOURGE_INLINE void read_elements(const Element* from, int64_t stride, int count, float* to) {
-  int i = 0;
-  for (; stride == 1 && i + kLanes <= count; i += kLanes) store(to + i, load_values(from + i));
+  const int whole = stride == 1 ? count - count % kLanes : 0;
+#pragma GCC unroll 4
+  for (int i = 0; i < whole; i += kLanes) store(to + i, load_values(from + i));
 #pragma GCC unroll 1
-  for (; i < count; ++i) to[i] = from[i * stride].value();
+  for (int i = whole; i < count; ++i) to[i] = from[i * stride].value();
 }
 
 template <class Element>
 FOURGE_INLINE void write_elements(const float* __restrict from, int count, Element* __restrict to,
                                   int64_t stride) {
-  for_each_element(count, stride, [&](int i, int64_t at) { to[at] = Element::from(from[i]); });
+  if (std::is_same_v<Element, Bf16> && stride == 1 && count % kLanes == 0) {
+    for (int i = 0; i < count; i += kLanes)
+      Simd::store_high_halves(to + i, bf16_high_halves(load<Floats>(from + i)));
+  } else if (stride == 1) {
+    for (int i = 0; i < count; ++i) to[i] = Element::from(from[i]);
+  } else {
+    for (int i = 0; i < count; ++i) to[i * stride] = Element::from(from[i]);
+  }
 }
 
 }  // namespace fourge::cpu::FOURGE_ISA

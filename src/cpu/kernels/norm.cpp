@@ -1,5 +1,5 @@
 // Layer and RMS norms. One thread takes a row from memory to its output format.
-#include "cpu/kernels/elements.hpp"
+#include "cpu/kernels/operand.hpp"
 #include "cpu/kernels/operations.hpp"
 #include "cpu/kernels/row_buffer.hpp"
 #include "cpu/threads.hpp"
@@ -7,113 +7,51 @@
 namespace fourge::cpu::FOURGE_ISA {
 namespace {
 
-// Sums in fp32, but moves to fp64 every few pieces, so that a row's width costs no accuracy.
-class Total {
+// The mean and the mean square of a row's differences from a centre. It sums in fp32, but moves to
+// fp64 every few pieces, so that a row's width costs no accuracy.
+class Moments {
  public:
-  template <class Term>
-  FOURGE_INLINE void add(const Piece& piece, const Term& term) {
-    std::array<Floats, 4> sums;
-#pragma GCC unroll 16
-    for (size_t i = 0; i < kRun; ++i) {
-      const Floats value = term(load<Floats>(&piece[i * kLanes]));
-      sums[i % 4] = i < 4 ? value : sums[i % 4] + value;
-    }
-    recent_ += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  struct Means {
+    double value, square;
+
+    [[nodiscard]] FOURGE_INLINE double variance() const { return larger(square - value * value, 0.0); }
+  };
+
+  FOURGE_INLINE void add(Vectors& piece, float centre) {
+    std::array<Floats, 2> values{};
+    std::array<Floats, 2> squares{};
+    piece.for_each([&](Floats value, int at) {
+      const int chain = at / kLanes % 2;
+      const Floats difference = value - centre;
+      values[chain] += difference;
+      squares[chain] = Simd::multiply_add(difference, difference, squares[chain]);
+    });
+    recent_values_ += values[0] + values[1];
+    recent_squares_ += squares[0] + squares[1];
     if (++pieces_ % kRecentPieces == 0) carry();
   }
 
-  FOURGE_INLINE double mean(int64_t count) {
+  FOURGE_INLINE Means means(int64_t count) {
     carry();
-    return sum_ / static_cast<double>(count);
+    return {values_ / static_cast<double>(count), squares_ / static_cast<double>(count)};
   }
 
  private:
   static constexpr unsigned kRecentPieces = 32;
 
   FOURGE_INLINE void carry() {
-    for (int lane = 0; lane < kLanes; ++lane) sum_ += recent_[lane];
-    recent_ = Floats{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      values_ += recent_values_[lane];
+      squares_ += recent_squares_[lane];
+    }
+    recent_values_ = recent_squares_ = Floats{};
   }
 
-  Floats recent_{};
-  double sum_ = 0;
+  Floats recent_values_{};
+  Floats recent_squares_{};
+  double values_ = 0;
+  double squares_ = 0;
   unsigned pieces_ = 0;
-};
-
-// A piece in registers, as far as the instruction set has them. Stores are what a norm runs out of
-// first, so a piece is stored only after all its operands.
-struct Vectors : std::array<Floats, kRun> {
-  // Sets each vector to function(vector, its first element's index).
-  template <class Function>
-  FOURGE_INLINE void update(const Function& function) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kRun; ++i) (*this)[i] = function((*this)[i], i * kLanes);
-  }
-
-  FOURGE_INLINE void store_to(Piece& piece) const {
-#pragma GCC unroll 16
-    for (size_t i = 0; i < kRun; ++i) store(&piece[i * kLanes], (*this)[i]);
-  }
-};
-
-// The row of an optional, broadcast tensor that applies to one row of x, plus that of its table.
-class Operand {
- public:
-  FOURGE_INLINE Operand(const fourge_tensor& t, const fourge_tensor* table, const fourge_tensor& x,
-                        RowIndex row) {
-    for (const fourge_tensor* term : {&t, table}) {
-      if (term == nullptr || term->type == FOURGE_NONE) continue;
-      terms_[count_++] = {term, broadcast_row(*term, x, row.batch, row.row)};
-    }
-    if (count_ != 1) return;
-    const auto& [only, index] = terms_[0];
-    if (only->type == FOURGE_BF16 && only->column_stride == 1) {
-      bf16_row_ = static_cast<const Bf16*>(only->data) + element_index(*only, index.batch, index.row, 0);
-    }
-  }
-
-  [[nodiscard]] FOURGE_INLINE bool present() const { return count_ > 0; }
-
-  // Expands a span into `scratch`, unless apply() can read it in place.
-  FOURGE_INLINE void prepare(const Span& span) {
-    if (!present() || in_place(span)) return;
-    read_term(0, span, scratch_);
-    if (count_ == 1) return;
-    Piece table;
-    read_term(1, span, table);
-    for (int i = 0; i < kPiece; ++i) scratch_[i] += table[i];
-  }
-
-  // Sets each value to combine(value, the operand's value), if there is an operand.
-  template <class Combine>
-  FOURGE_INLINE void apply(const Span& span, Vectors& values, const Combine& combine) const {
-    if (in_place(span)) {
-      const Bf16* own = bf16_row_ + span.column;
-      values.update([&](Floats value, int at) { return combine(value, load_values(own + at)); });
-    } else if (present()) {
-      values.update([&](Floats value, int at) { return combine(value, load<Floats>(&scratch_[at])); });
-    }
-  }
-
- private:
-  struct Term {
-    const fourge_tensor* tensor;
-    RowIndex index;
-  };
-
-  [[nodiscard]] FOURGE_INLINE bool in_place(const Span& span) const {
-    return bf16_row_ != nullptr && span.count == kPiece;
-  }
-
-  FOURGE_INLINE void read_term(int term, const Span& span, Piece& piece) const {
-    const auto& [tensor, index] = terms_[term];
-    read_piece(*tensor, {index.batch, index.row, span.column, span.count}, piece);
-  }
-
-  Piece scratch_;
-  std::array<Term, 2> terms_;
-  int count_ = 0;
-  const Bf16* bf16_row_ = nullptr;
 };
 
 constexpr auto kAdd = [](Floats a, Floats b) { return a + b; };
@@ -124,6 +62,8 @@ class RowNorm {
   RowNorm(const fourge_norm_args& args, int64_t batch, int64_t row)
       : buffer_(args.x, batch, row),
         args_(args),
+        x_(args.x, nullptr, args.x, {batch, row}),
+        residual_(args.residual, nullptr, args.x, {batch, row}),
         weight_(args.weight, nullptr, args.x, {batch, row}),
         bias_(args.bias, nullptr, args.x, {batch, row}),
         scale_(args.scale, &args.scale_table, args.x, {batch, row}),
@@ -135,84 +75,95 @@ class RowNorm {
     const fourge_output& out = args_.out;
     if (is_plain(out.tensor.type)) {
       return buffer_.for_each_slot([&](const Span& span, Piece& piece) {
-        normalize(span, piece);
-        write_span(piece.data(), out.tensor, span);
+        prefetch_next_row(out.tensor, span);
+        normalized(span, piece).write(out.tensor, span, piece);
       });
     }
     const auto make = [&](const Span& span, Piece& piece) {
-      normalize(span, piece);
-      round_piece(out.rounding, piece.data());
+      normalized(span, piece).store_rounded(out.rounding, piece);
+      piece.fill_from(span.count, 0);
     };
     buffer_.quantize(make, out.tensor, needs_row_scales(out));
   }
 
  private:
-  void read_input(const Span& span, Piece& piece) const {
-    read_piece(args_.x, span, piece);
-    if (args_.residual.type == FOURGE_NONE) return;
-    Piece residual;
-    read_piece(args_.residual, span, residual);
-    for (int i = 0; i < kPiece; ++i) piece[i] += residual[i];
-    round_piece(args_.x.type, piece.data());
+  // Leaves x plus the residual in the slot too.
+  FOURGE_INLINE Vectors read_input(const Span& span, Piece& slot) {
+    x_.prepare(span);
+    residual_.prepare(span);
+    Vectors values{};
+    x_.apply(values, [](Floats /*zero*/, Floats x) { return x; });
+    residual_.apply(values, kAdd);
+    values.store_rounded(residual_.present() ? args_.x.type : FOURGE_FP32, slot);
+    return values;
   }
 
   // The sum may have replaced x or the residual.
-  void read_input_again(const Span& span, Piece& piece) const {
-    if (args_.sum.type == FOURGE_NONE) return read_input(span, piece);
-    read_piece(args_.sum, span, piece);
+  [[gnu::noinline]] void read_input_again(const Span& span, Piece& slot) {
+    if (args_.sum.type != FOURGE_NONE) return read_piece(args_.sum, span, slot);
+    read_input(span, slot);
   }
 
   void read_and_measure() {
-    const bool centred = args_.kind == FOURGE_LAYER_NORM;
-    Total total;
+    Moments moments;
     buffer_.for_each_slot([&](const Span& span, Piece& piece) {
-      read_input(span, piece);
-      if (args_.sum.type != FOURGE_NONE) write_span(piece.data(), args_.sum, span);
-      total.add(piece, [&](Floats value) { return centred ? value : value * value; });
+      Vectors values = read_input(span, piece);
+      moments.add(values, 0);
+      if (args_.sum.type == FOURGE_NONE) return;
+      prefetch_next_row(args_.sum, span);
+      write_span(piece.data(), args_.sum, span);
     });
-    const double mean = total.mean(args_.x.columns);
-    const double variance = centred ? variance_near(static_cast<float>(mean)) : mean;
+    Moments::Means means = moments.means(args_.x.columns);
+    double variance = means.square;
+    if (args_.kind == FOURGE_LAYER_NORM) {
+      centre_ = static_cast<float>(means.value);
+      if (!(means.value * means.value <= means.variance() && means.square <= kLargestFloat))
+        means = measure_from_centre();
+      variance = means.variance();
+    }
     factor_ = static_cast<float>(1 / __builtin_sqrt(variance + args_.eps));
   }
 
-  // Differences from a rounded mean lose nothing however large it is, and their own mean corrects it.
-  double variance_near(float centre) {
-    Total differences;
-    Total squares;
+  // For a mean so large that its square would cancel much of the variance. Differences from the rounded
+  // mean lose nothing, and their own mean corrects it.
+  Moments::Means measure_from_centre() {
+    Moments moments;
     const auto read = [&](const Span& span, Piece& piece) { read_input_again(span, piece); };
     buffer_.revisit(read, [&](const Span& span, Piece& piece) {
-      piece.fill_from(span.count, centre);
-      differences.add(piece, [&](Floats value) { return value - centre; });
-      squares.add(piece, [&](Floats value) { return (value - centre) * (value - centre); });
+      piece.fill_from(span.count, centre_);
+      Vectors values;
+      values.load_from(piece);
+      moments.add(values, centre_);
     });
-    const double correction = differences.mean(args_.x.columns);
-    centre_ = centre;
-    correction_ = static_cast<float>(correction);
-    return larger(squares.mean(args_.x.columns) - correction * correction, 0.0);
+    const Moments::Means means = moments.means(args_.x.columns);
+    correction_ = static_cast<float>(means.value);
+    return means;
   }
 
-  // Turns a slot's inputs into results, before their rounding.
-  void normalize(const Span& span, Piece& piece) {
-    if (!RowBuffer::keeps(span)) read_input_again(span, piece);
+  // The results for a slot's inputs, before their rounding.
+  FOURGE_INLINE Vectors normalized(const Span& span, Piece& slot) {
+    if (!RowBuffer::keeps(span)) read_input_again(span, slot);
     prefetch_next_row(args_.x, span);
     prefetch_next_row(args_.residual, span);
+#pragma GCC unroll 5
     for (Operand* operand : {&weight_, &bias_, &scale_, &shift_, &smooth_}) operand->prepare(span);
-    Vectors values{};
-    values.update([&](Floats /*zero*/, int at) {
-      return (load<Floats>(&piece[at]) - centre_ - correction_) * factor_;
-    });
-    weight_.apply(span, values, kMultiply);
-    bias_.apply(span, values, kAdd);
-    scale_.apply(span, values, [](Floats value, Floats scale) { return value * (1 + scale); });
-    shift_.apply(span, values, kAdd);
-    smooth_.apply(span, values, kMultiply);
-    values.store_to(piece);
-    piece.fill_from(span.count, 0);
+    const Floats factor = broadcast(factor_);
+    const Floats offset = -correction_ * factor;
+    Vectors values;
+    values.load_from(slot);
+    values.for_each(
+        [&](Floats& value, int /*at*/) { value = Simd::multiply_add(value - centre_, factor, offset); });
+    weight_.apply(values, kMultiply);
+    bias_.apply(values, kAdd);
+    scale_.apply(values, [](Floats value, Floats scale) { return Simd::multiply_add(value, scale, value); });
+    shift_.apply(values, kAdd);
+    smooth_.apply(values, kMultiply);
+    return values;
   }
 
   RowBuffer buffer_;
   const fourge_norm_args& args_;
-  Operand weight_, bias_, scale_, shift_, smooth_;
+  Operand x_, residual_, weight_, bias_, scale_, shift_, smooth_;
   float centre_ = 0;
   float correction_ = 0;
   float factor_ = 0;

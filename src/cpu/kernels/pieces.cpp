@@ -80,7 +80,7 @@ void write_span(const float* values, const fourge_tensor& t, const Span& span) {
 
 void round_piece(fourge_type plain, float* values) {
   if (plain == FOURGE_BF16) {
-    for (int i = 0; i < kPiece; ++i) values[i] = round_to(FOURGE_BF16, values[i]);
+    for (int i = 0; i < kPiece; i += kLanes) store(values + i, round_to_bf16(load<Floats>(values + i)));
   } else if (plain == FOURGE_FP16) {
     for (int i = 0; i < kPiece; ++i) values[i] = round_to(FOURGE_FP16, values[i]);
   }

@@ -37,15 +37,6 @@ FOURGE_INLINE void with_usual_count(const Span& span, const Body& body) {
   body(span);
 }
 
-// Asks for a span of a plain tensor, which may lie past its end. Other tensors are left alone.
-FOURGE_INLINE void prefetch_span(const fourge_tensor& t, const Span& span) {
-  if (!is_plain(t.type) || t.column_stride != 1) return;
-  const int bytes = element_bytes(t.type);
-  const uintptr_t first =
-      reinterpret_cast<uintptr_t>(t.data) + element_index(t, span.batch, span.row, span.column) * bytes;
-  for (int at = 0; at < span.count * bytes; at += kCacheLine) prefetch_to_l2(first + at);
-}
-
 // The scale bytes of a span, by run.
 class SpanScales {
  public:

@@ -64,9 +64,15 @@ class RowBuffer {
   int64_t batch_, row_;
 };
 
-// Only a row's first pass reads memory. This asks for the next row during the others.
+// A row's passes use memory in turns. Asking for the span below, in a plain tensor, keeps memory busy
+// through all of them. That span may lie past the tensor.
 FOURGE_INLINE void prefetch_next_row(const fourge_tensor& t, const Span& span) {
-  prefetch_span(t, {span.batch, span.row + 1, span.column, span.count});
+  if (!is_plain(t.type) || t.column_stride != 1) return;
+  const int bytes = element_bytes(t.type);
+  const uintptr_t first =
+      reinterpret_cast<uintptr_t>(t.data) + element_index(t, span.batch, span.row + 1, span.column) * bytes;
+#pragma GCC unroll 8
+  for (int at = 0; at < span.count * bytes; at += kCacheLine) prefetch_to_l2(first + at);
 }
 
 }  // namespace fourge::cpu::FOURGE_ISA

@@ -25,8 +25,15 @@ struct Simd {
     return words_of(_mm256_maskload_epi32(reinterpret_cast<const int*>(at), wanted));
   }
 
-  static FOURGE_INLINE Words load_halves(const void* at) {
-    return words_of(_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(at))));
+  static FOURGE_INLINE Words load_high_halves(const void* at) {
+    const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(static_cast<const __m128i*>(at)));
+    return words_of(_mm256_shuffle_epi8(twice, native(kLaneIndex * 0x02020000 + 0x01008080)));
+  }
+
+  static FOURGE_INLINE void store_high_halves(void* at, Words words) {
+    const __m256i low = native(words >> 16);
+    _mm_storeu_si128(static_cast<__m128i*>(at),
+                     _mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
   }
 
   static FOURGE_INLINE Words every_fourth_word(const uint8_t* at, uint32_t first) {

@@ -31,8 +31,15 @@ struct Simd {
     return words_of(_mm512_maskz_loadu_epi32(static_cast<__mmask16>((1U << count) - 1), at));
   }
 
-  static FOURGE_INLINE Words load_halves(const void* at) {
-    return words_of(_mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(at))));
+  static FOURGE_INLINE Words load_high_halves(const void* at) {
+    const __m512i halves = _mm512_castsi256_si512(_mm256_loadu_si256(static_cast<const __m256i*>(at)));
+    return words_of(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, native(kLaneIndex << 16), halves));
+  }
+
+  static FOURGE_INLINE void store_high_halves(void* at, Words words) {
+    const __m512i halves =
+        _mm512_permutexvar_epi16(native(kLaneIndex * 0x00040004 + 0x00030001), native(words));
+    _mm256_storeu_si256(static_cast<__m256i*>(at), _mm512_castsi512_si256(halves));
   }
 
   static FOURGE_INLINE Floats fp16_values(Words words) {
@@ -77,6 +84,8 @@ struct Simd {
   }
 
  private:
+  static constexpr Words kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
   static FOURGE_INLINE __m512i native(Words words) { return bit_cast<__m512i>(words); }
   static FOURGE_INLINE Words words_of(__m512i bits) { return bit_cast<Words>(bits); }
 };

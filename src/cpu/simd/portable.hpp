@@ -17,6 +17,7 @@ struct Simd {
   static constexpr bool kHasFp16 = false;
   using Floats [[gnu::vector_size(16)]] = float;
   using Words [[gnu::vector_size(16)]] = uint32_t;
+  using Halves [[gnu::vector_size(8)]] = uint16_t;
 
   static FOURGE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -26,11 +27,15 @@ struct Simd {
     return words;
   }
 
-  static FOURGE_INLINE Words load_halves(const void* at) {
-    using Halves [[gnu::vector_size(8)]] = uint16_t;
+  static FOURGE_INLINE Words load_high_halves(const void* at) {
     Halves halves;
     memcpy(&halves, at, sizeof(halves));
-    return __builtin_convertvector(halves, Words);
+    return __builtin_convertvector(halves, Words) << 16;
+  }
+
+  static FOURGE_INLINE void store_high_halves(void* at, Words words) {
+    const Halves halves = __builtin_convertvector(words >> 16, Halves);
+    memcpy(at, &halves, sizeof(halves));
   }
 
   static FOURGE_INLINE Words every_fourth_word(const uint8_t* at, uint32_t first) {

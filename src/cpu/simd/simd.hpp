@@ -3,7 +3,8 @@
 // Arithmetic is the compiler's own vector extension. Each set's `Simd` adds what that lacks:
 //   multiply_add(a, b, c)        a x b + c
 //   load_words(at, count)        the first `count` 32-bit words, then zeros, reading no further
-//   load_halves(at)              kLanes 16-bit values, one in each word
+//   load_high_halves(at)         kLanes 16-bit values, each in the high half of a word
+//   store_high_halves(at, words) the reverse
 //   every_fourth_word(at, first) words first, first + 4, ... of 4 x kLanes words
 //   zip_words<high>(a, b)        within each 128-bit part, one half's words from a and b in turn
 //   unzip_parts<odd>(a, b)       the even or the odd 128-bit parts of a followed by b

@@ -46,6 +46,16 @@ TEST_P(Norm, StaysAccurateWhenTheMeanIsLarge) {
   }
 }
 
+TEST(LayerNorm, TurnsEqualValuesIntoZeros) {
+  for (const double value : {0.1, 123456.7, 3.3e20}) {
+    const Tensor x = constant(FOURGE_FP32, {1, 3001}, value);
+    fourge_norm_args args = fourge_norm_defaults(FOURGE_LAYER_NORM);
+    args.x = args.out.tensor = x;
+    EXPECT_OK(fourge_norm(&kCpu, &args));
+    EXPECT_EQ(x.values(), std::vector<double>(3001, 0)) << value;
+  }
+}
+
 TEST_P(Norm, AppliesEveryOperand) {
   const Tensor x = gaussian(FOURGE_FP16, {4, 300, 3}, Layout::kColumnMajor);
   const Tensor weight = gaussian(FOURGE_BF16, {1, 300});

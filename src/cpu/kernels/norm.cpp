@@ -15,6 +15,10 @@ class Moments {
     double value, square;
 
     [[nodiscard]] FOURGE_INLINE double variance() const { return larger(square - value * value, 0.0); }
+    // Otherwise the mean's square cancels most of the mean square, or the squares overflowed.
+    [[nodiscard]] FOURGE_INLINE bool accurate() const {
+      return value * value <= variance() && square <= kLargestFloat;
+    }
   };
 
   FOURGE_INLINE void add(Vectors& piece, float centre) {
@@ -61,14 +65,14 @@ class RowNorm {
  public:
   RowNorm(const fourge_norm_args& args, int64_t batch, int64_t row)
       : buffer_(args.x, batch, row),
-        args_(args),
         x_(args.x, nullptr, args.x, {batch, row}),
         residual_(args.residual, nullptr, args.x, {batch, row}),
         weight_(args.weight, nullptr, args.x, {batch, row}),
         bias_(args.bias, nullptr, args.x, {batch, row}),
         scale_(args.scale, &args.scale_table, args.x, {batch, row}),
         shift_(args.shift, &args.shift_table, args.x, {batch, row}),
-        smooth_(args.smooth, nullptr, args.x, {batch, row}) {}
+        smooth_(args.smooth, nullptr, args.x, {batch, row}),
+        args_(args) {}
 
   void run() {
     read_and_measure();
@@ -116,16 +120,18 @@ class RowNorm {
     Moments::Means means = moments.means(args_.x.columns);
     double variance = means.square;
     if (args_.kind == FOURGE_LAYER_NORM) {
-      centre_ = static_cast<float>(means.value);
-      if (!(means.value * means.value <= means.variance() && means.square <= kLargestFloat))
+      // The second centre is exact for a row of equal values, so that they all become zero.
+      for (int pass = 0; pass < 2 && !means.accurate(); ++pass) {
+        centre_ = static_cast<float>(centre_ + means.value);
         means = measure_from_centre();
+      }
+      correction_ = static_cast<float>(means.value);
       variance = means.variance();
     }
     factor_ = static_cast<float>(1 / __builtin_sqrt(variance + args_.eps));
   }
 
-  // For a mean so large that its square would cancel much of the variance. Differences from the rounded
-  // mean lose nothing, and their own mean corrects it.
+  // Differences from a rounded mean lose nothing, however large it is.
   Moments::Means measure_from_centre() {
     Moments moments;
     const auto read = [&](const Span& span, Piece& piece) { read_input_again(span, piece); };
@@ -135,9 +141,7 @@ class RowNorm {
       values.load_from(piece);
       moments.add(values, centre_);
     });
-    const Moments::Means means = moments.means(args_.x.columns);
-    correction_ = static_cast<float>(means.value);
-    return means;
+    return moments.means(args_.x.columns);
   }
 
   // The results for a slot's inputs, before their rounding.
@@ -162,9 +166,9 @@ class RowNorm {
   }
 
   RowBuffer buffer_;
-  const fourge_norm_args& args_;
   Operand x_, residual_, weight_, bias_, scale_, shift_, smooth_;
-  float centre_ = 0;
+  const fourge_norm_args& args_;
+  float centre_ = 0;  // the mean is centre_ + correction_
   float correction_ = 0;
   float factor_ = 0;
 };

@@ -63,6 +63,7 @@ REFUSALS = {
     "linear: out is a Tensor, but with out_format": lambda t: linear(t.x, t.w, out=t.y, out_format="fp8"),
     "linear: out is nvfp4, but out_format is 'fp8'": lambda t: linear(t.x, t.w, out=t.q, out_format="fp8"),
     "linear: out.global_scale is [], but must hold one for each row": lambda t: linear(t.x, t.w, out=t.q),
+    "linear: out shares memory with x": lambda t: linear(t.q, t.w.narrow(1, 0, 32), out=t.q, out_scale=1.0),
     "linear: out_format is 'int4', but must be one of": lambda t: linear(t.x, t.w, out_format="int4"),
     "linear: out_scale is given, but out_format is not": lambda t: linear(t.x, t.w, out_scale=1.0),
     "linear: out_scale is 0, but must be positive": lambda t: linear(t.x, t.w, out=t.q, out_scale=0),

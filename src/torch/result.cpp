@@ -92,7 +92,8 @@ fourge_output Result::describe(Call& call, const Sizes& sizes, bool stacked, Dty
 void Result::keep_apart_from(Call& call, const Operand& input, fourge_tensor& described) const {
   const Tensor& out = out_.data();
   const bool is_direct = !is_new_ && described.data == out.data_ptr();
-  if (!is_direct || out_.is_quantized() || !may_overlap(out, input.data())) return;
+  if (!is_direct || !may_overlap(out, input.data())) return;
+  require(!out_.is_quantized(), "out shares memory with ", input.name(), ", but a quantized out must not");
   const int64_t batches = described.batches;
   described =
       fourge_matrix(described.type, described.rows, described.columns, call.stand_in_for(out, dtype_of(out)));

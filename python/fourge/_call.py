@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 # "linear: ..." is a bad argument; any other failure reads "linear failed: ...".
 _REFUSAL = re.compile(r"[a-z_]+: ")
@@ -37,7 +38,7 @@ class _NoGradient(torch.autograd.Function):
         return None, *(refusal.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
 
 
-def call(operator: Callable[..., Any], *arguments: Any) -> Any:
+def call(operator: Any, *arguments: Any) -> Any:
     """Calls an operator, through autograd only if a gradient could be asked of the result."""
     try:
         if torch.is_grad_enabled():
@@ -46,7 +47,8 @@ def call(operator: Callable[..., Any], *arguments: Any) -> Any:
                 with torch.no_grad():
                     result = operator(*arguments)
                 return None if result is None else _NoGradient.apply(lambda: result, *inputs)
-        return operator(*arguments)
+        # The operator only passes the call on to `_op`, which costs a frame; but Dynamo must see it.
+        return operator(*arguments) if is_dynamo_compiling() else operator._op(*arguments)
     except RuntimeError as error:
         # The stable ABI has no ValueError, and newer PyTorch turns std::invalid_argument into this.
         if _REFUSAL.match(str(error)):

@@ -18,11 +18,15 @@ int steps_of(const KernelConfig& config, const fourge_tensor& w) {
   return static_cast<int>(ceil_div(w.columns, config.family == Family::kWgmma ? wgmma_step : sm80::kStep));
 }
 
+// A few-token block finishes each of its rows with the same number of threads.
+int splits_unit(const KernelConfig& config) { return config.family == Family::kFew ? ceil_div(config.rows, 32) : 1; }
+
 int most_splits(const Device& device, const KernelConfig& config, const fourge_tensor& w) {
   if (config.family == Family::kWgmma) return smaller(device.sms / config.cluster, steps_of(config, w));
   if (config.family != Family::kFew) return 1;
   const int fitting = (device.shared_bytes - sm80::kTableBytes) / sm80::team_bytes(config);
-  return smaller(smaller(sm80::kMostWarps, fitting), steps_of(config, w));
+  const int unit = splits_unit(config);
+  return smaller(smaller(sm80::kMostWarps, fitting) / unit * unit, round_up(steps_of(config, w), unit));
 }
 
 Schedule schedule_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
@@ -51,7 +55,7 @@ void set_splits(const Device& device, const fourge_tensor& w, int splits, Plan& 
 // The kernel before this one is still streaming its own weights through L2, so take only a part.
 int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
   const KernelConfig& config = kConfigs.at(plan.config);
-  const int64_t bytes = getenv("PF") ? int64_t{atoi(getenv("PF"))} << 20 : device.l2_bytes / 3;
+  const int64_t bytes = device.l2_bytes / 8;
   if (config.family != Family::kWgmma) return 0;
   const int line = is_fp4(w.type) ? sm90::kPackedStep * 9 / 16 : sm90::kDenseStepBytes;
   return static_cast<int>(bytes / (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
@@ -101,7 +105,7 @@ class Search {
 
  private:
   void offer(Plan& plan, int splits) {
-    set_splits(device_, args_.w, splits, plan);
+    set_splits(device_, args_.w, round_up(splits, splits_unit(kConfigs.at(plan.config))), plan);
     const float time = estimate_microseconds(device_, plan, args_.w);
     if (!best_ || time < best_time_) best_ = plan, best_time_ = time;
   }

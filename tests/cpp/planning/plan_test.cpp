@@ -63,6 +63,14 @@ TEST(Plan, KeepsWithinACardsSharedMemory) {
   EXPECT_LE(plan.splits * sm80::team_bytes(kConfigs.at(plan.config)) + sm80::kTableBytes, kRtx4090.shared_bytes);
 }
 
+TEST(Plan, GivesEachRowOfAFewTokenTileAThread) {
+  for (const auto& [config, k, warps] : {std::tuple("few16x64:1", 4096, 2), {"few16x64:3", 4096, 4}, {"few16x64", 32, 2}}) {
+    fourge_linear_args args = call(16, 64, k);
+    args.config = config;
+    EXPECT_EQ(plan_product(kH100, args).splits, warps);
+  }
+}
+
 TEST(Plan, RefusesABadConfig) {
   for (const char* config : {"wgmma64:", "wgmma64:0", "wgmma64:2x", "wgmma64:99999999999"}) {
     fourge_linear_args args = call(64, 64, 64);

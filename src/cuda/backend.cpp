@@ -43,7 +43,7 @@ void launch_product(const Queue& queue, const Plan& plan, const Product& product
   } else if constexpr (FOURGE_HOPPER != 0) {
     const auto sixteen_bit = bf16 ? sm90::launch_product<FOURGE_BF16> : sm90::launch_product<FOURGE_FP16>;
     (element_bytes(plan.operand) == 1 ? sm90::launch_product<FOURGE_FP8> : sixteen_bit)(queue, plan, product,
-                                                                                    workspace);
+                                                                                        workspace);
   }
 }
 
@@ -70,7 +70,9 @@ class GpuBackend final : public Backend {
     gpu::dequantize(Queue(context), x, out);
   }
 
-  void norm(const fourge_context& context, const fourge_norm_args& args) const override { gpu::norm(Queue(context), args); }
+  void norm(const fourge_context& context, const fourge_norm_args& args) const override {
+    gpu::norm(Queue(context), args);
+  }
 
   // The kernels that a device may lack come last.
   [[nodiscard]] std::span<const char* const> linear_configs(int device) const override {
@@ -99,7 +101,8 @@ class GpuBackend final : public Backend {
     product.w = without_stray_scale(args.w);
     const fourge_tensor& out = args.out.tensor;
     if (plan.quantizes_after) {
-      product.out.tensor = fourge_matrix(args.out.rounding, out.rows, out.columns, workspace + plan.workspace.result);
+      product.out.tensor =
+          fourge_matrix(args.out.rounding, out.rows, out.columns, workspace + plan.workspace.result);
       product.out.tensor.batches = out.batches;
     }
     prepare_operand(queue, plan.preparation, args, product.x);

@@ -5,7 +5,8 @@
 
 namespace fourge::gpu {
 
-// kUniversal takes any operands, as TF32. kFew and kGeneral are one mma.sync kernel, whose warps split K or the rows.
+// kUniversal takes any operands, as TF32. kFew and kGeneral are one mma.sync kernel, whose warps split K or
+// the rows.
 enum class Family { kUniversal, kFew, kGeneral, kWgmma };
 
 struct KernelConfig {
@@ -33,6 +34,9 @@ inline constexpr std::array kConfigs = {
     KernelConfig{"wgmma256", Family::kWgmma, 256, 128, 0, 2},
 };
 
+inline constexpr int kUniversalConfig = 0;
+inline constexpr int kGeneralConfig = 1;
+
 namespace sm80 {
 
 inline constexpr int kStep = 128;  // columns that a warp multiplies at a time
@@ -42,7 +46,14 @@ inline constexpr int kGeneralWarps = 4;
 inline constexpr int kMostWarps = 16;
 inline constexpr int kTableBytes = 1024;  // the static shared memory
 
-constexpr int stage_bytes(const KernelConfig& config) { return config.tokens * kTokenBytes + config.rows / 16 * kGroupBytes; }
+constexpr int registers(const KernelConfig& config) {
+  if (config.family == Family::kGeneral) return 232;
+  return config.rows == 16 ? 64 : config.rows * config.tokens <= 256 ? 96 : config.rows == 32 ? 128 : 168;
+}
+
+constexpr int stage_bytes(const KernelConfig& config) {
+  return config.tokens * kTokenBytes + config.rows / 16 * kGroupBytes;
+}
 
 // The stages that each warp has, or that the general kernel's warps share. Sums reuse them.
 constexpr int team_bytes(const KernelConfig& config) { return config.stages * stage_bytes(config); }
@@ -51,7 +62,7 @@ constexpr int team_bytes(const KernelConfig& config) { return config.stages * st
 
 namespace sm90 {
 
-inline constexpr int kPackedStep = 256;     // columns in a stage of 4-bit weights
+inline constexpr int kPackedStep = 256;      // columns in a stage of 4-bit weights
 inline constexpr int kDenseStepBytes = 256;  // of a row, in a stage of other weights
 inline constexpr int kConsumerWarps = 8;
 

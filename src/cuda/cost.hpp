@@ -4,7 +4,11 @@
 
 namespace fourge::gpu {
 
-// How long a plan would take, for choosing between plans.
+// Whether a fast kernel's tile is worth timing for this many tokens. Planning is part of every call,
+// so most are ruled out at a glance.
+bool suits(const KernelConfig& config, int tokens);
+
+// How long a plan for a fast kernel would take, for choosing between plans.
 float estimate_microseconds(const Device& device, const Plan& plan, const fourge_tensor& w);
 
 }  // namespace fourge::gpu

@@ -19,7 +19,9 @@ int steps_of(const KernelConfig& config, const fourge_tensor& w) {
 }
 
 // A few-token block finishes each of its rows with the same number of threads.
-int splits_unit(const KernelConfig& config) { return config.family == Family::kFew ? ceil_div(config.rows, 32) : 1; }
+int splits_unit(const KernelConfig& config) {
+  return config.family == Family::kFew ? ceil_div(config.rows, 32) : 1;
+}
 
 int most_splits(const Device& device, const KernelConfig& config, const fourge_tensor& w) {
   if (config.family == Family::kWgmma) return smaller(device.sms / config.cluster, steps_of(config, w));
@@ -58,7 +60,8 @@ int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tens
   const int64_t bytes = device.l2_bytes / 8;
   if (config.family != Family::kWgmma) return 0;
   const int line = is_fp4(w.type) ? sm90::kPackedStep * 9 / 16 : sm90::kDenseStepBytes;
-  return static_cast<int>(bytes / (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
+  return static_cast<int>(bytes /
+                          (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
 }
 
 WorkspaceLayout layout_for(const Plan& plan, const fourge_linear_args& args) {
@@ -68,12 +71,16 @@ WorkspaceLayout layout_for(const Plan& plan, const fourge_linear_args& args) {
   const int64_t rows = plan.preparation == Preparation::kNone ? 0 : w.batches * plan.tokens;
   const int64_t sharing_blocks = int64_t{plan.schedule.sharers} * config.cluster;
   WorkspaceLayout layout{};
-  const auto reserve = [&](int64_t bytes) { return std::exchange(layout.bytes, layout.bytes + round_up(bytes, 256)); };
-  layout.operand = reserve(rows * (plan.operand == FOURGE_W4A8 ? W4a8::row_bytes(w.columns) : w.columns * element_bytes(plan.operand)));
+  const auto reserve = [&](int64_t bytes) {
+    return std::exchange(layout.bytes, layout.bytes + round_up(bytes, 256));
+  };
+  layout.operand = reserve(rows * (plan.operand == FOURGE_W4A8 ? W4a8::row_bytes(w.columns)
+                                                               : w.columns * element_bytes(plan.operand)));
   layout.token_scales = reserve(rows * 4);
   layout.partial_sums = reserve(sharing_blocks * config.rows * config.tokens * 4);
   layout.flags = reserve(sharing_blocks * sm90::kConsumerWarps * 8);
-  layout.result = reserve(plan.quantizes_after ? out.batches * out.rows * out.columns * element_bytes(args.out.rounding) : 0);
+  layout.result = reserve(
+      plan.quantizes_after ? out.batches * out.rows * out.columns * element_bytes(args.out.rounding) : 0);
   return layout;
 }
 
@@ -92,13 +99,16 @@ class Search {
     }
   }
 
+  [[nodiscard]] bool found() const { return best_.has_value(); }
+
   [[nodiscard]] Plan best() const {
     if (!best_)
       fail(FOURGE_UNSUPPORTED, "x has ", args_.x.rows, " rows and w has ", args_.w.rows,
            ", which is too large a result for one call");
     Plan plan = *best_;
     plan.prefetch_steps = prefetch_steps_for(device_, plan, args_.w);
-    plan.quantizes_after = kConfigs.at(plan.config).family == Family::kFew && !is_plain(args_.out.tensor.type);
+    plan.quantizes_after =
+        kConfigs.at(plan.config).family == Family::kFew && !is_plain(args_.out.tensor.type);
     plan.workspace = layout_for(plan, args_);
     return plan;
   }
@@ -145,9 +155,14 @@ Plan plan_product(const Device& device, const fourge_linear_args& args) {
   Search search(device, args);
   for (int index = 0; index < static_cast<int>(kConfigs.size()); ++index) {
     const KernelConfig& config = kConfigs.at(index);
+    if (!suits(config, route_to(index, args, must_round(config, args)).tokens)) continue;
     if (obstacle(device, config, args) != nullptr) continue;
     if (!must_round(config, args)) search.consider(index, false, 0);
     if (may_round(config, args)) search.consider(index, true, 0);
+  }
+  for (const int fallback : {kGeneralConfig, kUniversalConfig}) {
+    if (!search.found() && obstacle(device, kConfigs.at(fallback), args) == nullptr)
+      search.consider(fallback, false, 0);
   }
   return search.best();
 }

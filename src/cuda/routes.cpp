@@ -12,7 +12,8 @@ bool is_too_large(const KernelConfig& config, const fourge_linear_args& args) {
   constexpr int64_t kMost = std::numeric_limits<int>::max();
   const fourge_tensor& w = args.w;
   const int64_t tokens = config.family == Family::kUniversal ? args.x.rows : 2 * args.x.rows;
-  const int64_t tiles = w.batches * ceil_div(tokens, config.tokens) * ceil_div(round_up(w.rows, 256), config.rows);
+  const int64_t tiles =
+      w.batches * ceil_div(tokens, config.tokens) * ceil_div(round_up(w.rows, 256), config.rows);
   if (tiles > kMost / 2) return true;
   return config.family != Family::kUniversal && (w.batches * tokens > kMost / 2);
 }
@@ -35,7 +36,8 @@ const char* obstacle_for_fp4(const KernelConfig& config, const fourge_linear_arg
     return "it needs K to be a positive multiple of 32, and codes and scales aligned to 16 bytes";
   }
   if (config.family != Family::kWgmma) return nullptr;
-  if (args.x.type == FOURGE_FP32 && args.precision == FOURGE_PRECISION_W4A16) return "it does not take fp32 inputs in w4a16";
+  if (args.x.type == FOURGE_FP32 && args.precision == FOURGE_PRECISION_W4A16)
+    return "it does not take fp32 inputs in w4a16";
   if (args.gate.enabled != 0 && args.gate.interleave == 0 && args.w.rows % 128 != 0) {
     return "it needs each half of a gate to be a multiple of 64 rows";
   }
@@ -46,7 +48,8 @@ Preparation preparation_for(Family family, const fourge_linear_args& args, bool 
   const fourge_tensor& x = args.x;
   const bool smooths = args.smooth.type != FOURGE_NONE;
   if (rounds) return x.type == FOURGE_W4A8 ? Preparation::kNone : Preparation::kW4a8;
-  if (is_plain(x.type) && is_fp4(args.w.type) && args.precision == FOURGE_PRECISION_W4A4) return Preparation::kW4a4;
+  if (is_plain(x.type) && is_fp4(args.w.type) && args.precision == FOURGE_PRECISION_W4A4)
+    return Preparation::kW4a4;
   if (family == Family::kUniversal) return smooths ? Preparation::kCopy : Preparation::kNone;
   if (is_fp4(args.w.type) && !is_plain(x.type)) return Preparation::kExpand;
   if (x.type == FOURGE_FP32) return Preparation::kSplit;
@@ -55,7 +58,9 @@ Preparation preparation_for(Family family, const fourge_linear_args& args, bool 
 
 }  // namespace
 
-bool is_available(const Device& device, const KernelConfig& config) { return config.family != Family::kWgmma || device.hopper_kernels; }
+bool is_available(const Device& device, const KernelConfig& config) {
+  return config.family != Family::kWgmma || device.hopper_kernels;
+}
 
 const char* obstacle(const Device& device, const KernelConfig& config, const fourge_linear_args& args) {
   if (!is_available(device, config)) return "this device does not have it";
@@ -65,17 +70,21 @@ const char* obstacle(const Device& device, const KernelConfig& config, const fou
 }
 
 bool may_round(const KernelConfig& config, const fourge_linear_args& args) {
-  const bool allowed = args.x.type == FOURGE_W4A8 || (is_plain(args.x.type) && args.precision == FOURGE_PRECISION_W4A8);
+  const bool allowed =
+      args.x.type == FOURGE_W4A8 || (is_plain(args.x.type) && args.precision == FOURGE_PRECISION_W4A8);
   return allowed && config.family == Family::kWgmma && is_fp4(args.w.type);
 }
 
-bool must_round(const KernelConfig& config, const fourge_linear_args& args) { return may_round(config, args) && args.x.type == FOURGE_FP32; }
+bool must_round(const KernelConfig& config, const fourge_linear_args& args) {
+  return may_round(config, args) && args.x.type == FOURGE_FP32;
+}
 
 Route route_to(int config, const fourge_linear_args& args, bool rounds) {
   const Preparation preparation = preparation_for(kConfigs.at(config).family, args, rounds);
   const bool as_given = preparation == Preparation::kNone || preparation == Preparation::kCopy;
   const fourge_type operand = rounds ? FOURGE_W4A8 : as_given ? args.x.type : FOURGE_BF16;
-  return {config, preparation, operand, static_cast<int>(preparation == Preparation::kSplit ? 2 * args.x.rows : args.x.rows)};
+  return {config, preparation, operand,
+          static_cast<int>(preparation == Preparation::kSplit ? 2 * args.x.rows : args.x.rows)};
 }
 
 }  // namespace fourge::gpu

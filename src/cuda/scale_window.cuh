@@ -10,8 +10,18 @@
 
 namespace fourge::gpu {
 
-// A policy says how windows are placed. A window is named by `top`, the largest scale byte in it.
-// Byte b is looked up at entry b + first_entry(top), and true weights are kFactor x 2^exponent(top) larger.
+// A window is named by `top`, the largest scale byte in it, and by whether it is `rough`.
+struct WindowName {
+  int top;
+  bool rough;
+};
+
+// E4M3 holds a scale times 0.5, 1, 2 and 4 exactly or, with this gain, times 1.5, 3 and 6. The latter
+// carry more of the weight, and every block's largest: the error is a third smaller.
+inline constexpr float kRoughGain = 4.0F / 3;
+
+// A policy says how windows are placed. Byte b is looked up at entry b + first_entry(), and true
+// weights are 2^exponent(top) times larger. Only NVFP4 in FP8 has rough windows.
 template <class Format, class Element>
 struct Windows;
 
@@ -21,10 +31,10 @@ struct Windows<Nvfp4, SixteenBit<Pair, ExponentBits>> {
   static constexpr bool kMoves = false;
   static constexpr bool kClamps = false;
   static constexpr int kEntries = 256;
-  static constexpr float kFactor = 1;
+  static constexpr uint32_t kRoughBits = 0;
 
   static FOURGE_DEVICE int top_for(int /*byte*/) { return 255; }
-  static FOURGE_DEVICE int first_entry(int /*top*/) { return 0; }
+  static FOURGE_DEVICE int first_entry(WindowName /*name*/) { return 0; }
   static FOURGE_DEVICE int exponent(int /*top*/) { return ExponentBits == 8 ? 8 : 7; }
   static FOURGE_DEVICE float entry_scale(int entry) {
     return E4M3::decode(entry) * power_of_two(-exponent(0));
@@ -37,22 +47,33 @@ template <>
 struct Windows<Nvfp4, Fp8Element> {
   static constexpr bool kMoves = true;
   static constexpr bool kClamps = false;
-  // E4M3 holds a scale times either 0.5, 1, 2 and 4 exactly, or, over this, times 1.5, 3 and 6.
-  // The latter carry more of the weight, and every block's largest: the error is a third smaller.
-  static constexpr float kFactor = 0.75F;
+  // While a row's scales are powers of two, its weights are exact. Any other scale makes it rough.
+  static constexpr uint32_t kRoughBits = 0x87878787;
   static constexpr int kLow = 0x2E;
   static constexpr int kMiddle = 0x4E;
   static constexpr int kMiddleStart = kLow + 1;
   static constexpr int kTopStart = kMiddleStart + kMiddle + 1;
+  static constexpr int kExactStart = kTopStart + 128;
   static constexpr int kEntries = kTopStart + 256;  // padding rows may hold any byte
 
   static FOURGE_DEVICE int top_for(int byte) { return byte <= kLow ? kLow : byte <= kMiddle ? kMiddle : 255; }
-  static FOURGE_DEVICE int first_entry(int top) { return top == kLow ? 0 : top == kMiddle ? kMiddleStart : kTopStart; }
   static FOURGE_DEVICE int exponent(int top) { return top == kLow ? -7 : top == kMiddle ? -3 : 3; }
 
+  // Exact windows use every eighth entry, so all three fit where only padding rows would look.
+  static FOURGE_DEVICE int first_entry(WindowName name) {
+    if (name.rough) return name.top == kLow ? 0 : name.top == kMiddle ? kMiddleStart : kTopStart;
+    return kExactStart + (name.top == kLow ? 0 : name.top == kMiddle ? 1 : 2);
+  }
+
   static FOURGE_DEVICE float entry_scale(int entry) {
-    const int top = entry < kMiddleStart ? kLow : entry < kTopStart ? kMiddle : 255;
-    return E4M3::decode(entry - first_entry(top)) * power_of_two(-exponent(top)) * (1 / kFactor);
+    const bool rough = entry < kExactStart;
+    const int level = !rough                 ? (entry - kExactStart) % 8
+                      : entry < kMiddleStart ? 0
+                      : entry < kTopStart    ? 1
+                                             : 2;
+    const WindowName name{level == 0 ? kLow : level == 1 ? kMiddle : 255, rough};
+    return E4M3::decode(entry - first_entry(name)) * power_of_two(-exponent(name.top)) *
+           (rough ? kRoughGain : 1);
   }
 };
 
@@ -61,14 +82,14 @@ struct Windows<Mxfp4, Element> {
   static constexpr bool kMoves = true;
   static constexpr bool kClamps = true;
   static constexpr int kEntries = 128;
-  static constexpr float kFactor = 1;
+  static constexpr uint32_t kRoughBits = 0;
   static constexpr int kHeadroom = 2;  // binades, so that most rows move only at their first step
 
   // Only a NaN scale reaches the top window.
   static FOURGE_DEVICE int top_for(int byte) {
     return byte == E8M0::kNan ? byte : min(byte + kHeadroom, 254);
   }
-  static FOURGE_DEVICE int first_entry(int top) { return kEntries - 1 - top; }
+  static FOURGE_DEVICE int first_entry(WindowName name) { return kEntries - 1 - name.top; }
   static FOURGE_DEVICE int exponent(int top) { return top - 127 - Element::kTopExponent; }
   static FOURGE_DEVICE float entry_scale(int entry) {
     return entry == 0 ? 0 : power_of_two(entry - (kEntries - 1) + Element::kTopExponent);
@@ -83,7 +104,8 @@ struct ScaleTable {
 
   // By the block's first `threads`, which must synchronise before a look-up.
   FOURGE_DEVICE void fill(int threads) {
-    for (int i = threadIdx.x; i < Policy::kEntries; i += threads) entries[i] = Element::make_entry(Policy::entry_scale(i));
+    for (int i = threadIdx.x; i < Policy::kEntries; i += threads)
+      entries[i] = Element::make_entry(Policy::entry_scale(i));
   }
 };
 
@@ -97,17 +119,20 @@ class ScaleWindow {
   ScaleWindow() = default;
   FOURGE_DEVICE explicit ScaleWindow(const ScaleTable<Format, Element>& table)
       : table_(shared_address(&table)) {
-    place(Policy::top_for(0));
+    place({Policy::top_for(0), false});
   }
 
-  [[nodiscard]] FOURGE_DEVICE bool misses(uint32_t scales) const { return __vsetgtu4(scales, tops_) != 0; }
+  [[nodiscard]] FOURGE_DEVICE bool misses(uint32_t scales) const {
+    return (__vsetgtu4(scales, tops_) | (scales & rough_bits_)) != 0;
+  }
 
   // Returns what the row's sums must be multiplied by.
-  FOURGE_DEVICE float admit(int largest) {
+  FOURGE_DEVICE float admit(int largest, uint32_t all_bits) {
     const int before = Policy::exponent(top());
-    place(largest > top() ? Policy::top_for(largest) : top());
+    const bool roughens = (all_bits & rough_bits_) != 0;
+    place({largest > top() ? Policy::top_for(largest) : top(), rough() || roughens});
     const int shift = before - Policy::exponent(top());
-    return shift < -126 ? 0 : power_of_two(shift);
+    return shift < -126 ? 0 : power_of_two(shift) * (roughens ? kRoughGain : 1);
   }
 
   [[nodiscard]] FOURGE_DEVICE Entry entry(uint32_t scales, int index) const {
@@ -121,20 +146,25 @@ class ScaleWindow {
   [[nodiscard]] FOURGE_DEVICE float restore(float factor) const {
     if (std::is_same_v<Format, Mxfp4> && top() == E8M0::kNan) return float_of(kNanBits);
     const int exponent = Policy::exponent(top());
-    return factor * Policy::kFactor * power_of_two(exponent / 2) * power_of_two(exponent - exponent / 2);
+    return factor * (rough() ? 1 / kRoughGain : 1) * power_of_two(exponent / 2) *
+           power_of_two(exponent - exponent / 2);
   }
 
  private:
   [[nodiscard]] FOURGE_DEVICE int top() const { return tops_ & 255; }
 
-  FOURGE_DEVICE void place(int top) {
-    tops_ = top * 0x01010101U;
-    origin_ = table_ + Policy::first_entry(top) * static_cast<int>(sizeof(Entry));
+  [[nodiscard]] FOURGE_DEVICE bool rough() const { return rough_bits_ != Policy::kRoughBits; }
+
+  FOURGE_DEVICE void place(WindowName name) {
+    tops_ = name.top * 0x01010101U;
+    rough_bits_ = name.rough ? 0 : Policy::kRoughBits;
+    origin_ = table_ + Policy::first_entry(name) * static_cast<int>(sizeof(Entry));
   }
 
   uint32_t table_;
   uint32_t origin_;
   uint32_t tops_;
+  uint32_t rough_bits_;  // that would make the window rough
 };
 
 // Sums in a tensor core's layout alternate between a lane's two rows, two tokens at a time.
@@ -156,11 +186,24 @@ FOURGE_DEVICE void move_windows(Window (&windows)[2], const uint32_t (&scales)[2
   // The hardware compares halves, not bytes, so each byte takes a turn at the top of a half.
   uint32_t largest[2] = {};
 #pragma unroll
-  for (int i = 0; i < 2 * Words; ++i) largest[i % 2] = __vimax3_u16x2(largest[i % 2], scales[i % 2][i / 2], scales[i % 2][i / 2] << 8);
-  uint32_t both = __vmaxu2(permute_bytes(largest[0], largest[1], 0x5410), permute_bytes(largest[0], largest[1], 0x7632));
+  for (int i = 0; i < 2 * Words; ++i)
+    largest[i % 2] = __vimax3_u16x2(largest[i % 2], scales[i % 2][i / 2], scales[i % 2][i / 2] << 8);
+  uint32_t both =
+      __vmaxu2(permute_bytes(largest[0], largest[1], 0x5410), permute_bytes(largest[0], largest[1], 0x7632));
   both = __vmaxu2(both, __shfl_xor_sync(kAllLanes, both, 1));
   both = __vmaxu2(both, __shfl_xor_sync(kAllLanes, both, 2));
-  const float factors[2] = {windows[0].admit(both >> 8 & 255), windows[1].admit(both >> 24)};
+  float factors[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    uint32_t bits = 0;
+    if constexpr (Window::Policy::kRoughBits != 0) {
+#pragma unroll
+      for (const uint32_t word : scales[row]) bits |= word;
+      bits |= __shfl_xor_sync(kAllLanes, bits, 1);
+      bits |= __shfl_xor_sync(kAllLanes, bits, 2);
+    }
+    factors[row] = windows[row].admit(both >> (8 + 16 * row) & 255, bits);
+  }
   if (!has_sums) return;
 #pragma unroll
   for (int i = 0; i < Count; ++i) sums[i] *= factors[row_of_sum(i)];

@@ -38,9 +38,13 @@ FOURGE_INLINE float round_to(fourge_type plain, float value) {
 // The limits on sizes let these count in 32 unsigned bits, which takes a GPU far fewer instructions.
 FOURGE_INLINE uint32_t narrow(int64_t count) { return static_cast<uint32_t>(count); }
 
-FOURGE_INLINE int64_t blocks_per_row(const fourge_tensor& t) { return narrow(t.columns) >> (t.block == 16 ? 4 : 5); }
+FOURGE_INLINE int64_t blocks_per_row(const fourge_tensor& t) {
+  return narrow(t.columns) >> (t.block == 16 ? 4 : 5);
+}
 
-FOURGE_INLINE int64_t scale_tiles_per_row(const fourge_tensor& t) { return ceil_div(narrow(blocks_per_row(t)), ScaleTile::kBlocks); }
+FOURGE_INLINE int64_t scale_tiles_per_row(const fourge_tensor& t) {
+  return ceil_div(narrow(blocks_per_row(t)), ScaleTile::kBlocks);
+}
 
 FOURGE_INLINE int64_t scale_bytes_per_matrix(const fourge_tensor& t) {
   return ceil_div(t.rows, ScaleTile::kRows) * scale_tiles_per_row(t) * ScaleTile::kBytes;
@@ -48,8 +52,10 @@ FOURGE_INLINE int64_t scale_bytes_per_matrix(const fourge_tensor& t) {
 
 // The scale of a row's block 0; block b is scale_offset(b) further on.
 FOURGE_INLINE uint8_t* row_scales(const fourge_tensor& t, int64_t batch, int64_t row) {
-  const uint32_t band = narrow(batch) * ceil_div(narrow(t.rows), ScaleTile::kRows) + narrow(row) / ScaleTile::kRows;
-  return t.scales + uint64_t{band} * (narrow(scale_tiles_per_row(t)) * ScaleTile::kBytes) + ScaleTile::row_offset(static_cast<int>(narrow(row) % ScaleTile::kRows));
+  const uint32_t band =
+      narrow(batch) * ceil_div(narrow(t.rows), ScaleTile::kRows) + narrow(row) / ScaleTile::kRows;
+  return t.scales + uint64_t{band} * (narrow(scale_tiles_per_row(t)) * ScaleTile::kBytes) +
+         ScaleTile::row_offset(static_cast<int>(narrow(row) % ScaleTile::kRows));
 }
 
 FOURGE_INLINE int64_t scale_offset(int64_t block) {
@@ -58,7 +64,8 @@ FOURGE_INLINE int64_t scale_offset(int64_t block) {
 
 // Element 2i is the low nibble of byte i.
 FOURGE_INLINE uint8_t* row_codes(const fourge_tensor& t, int64_t batch, int64_t row) {
-  return static_cast<uint8_t*>(t.data) + uint64_t{narrow(batch) * narrow(t.rows) + narrow(row)} * (narrow(t.columns) / 2);
+  return static_cast<uint8_t*>(t.data) +
+         uint64_t{narrow(batch) * narrow(t.rows) + narrow(row)} * (narrow(t.columns) / 2);
 }
 
 FOURGE_INLINE int64_t global_scale_index(const fourge_tensor& t, int64_t batch, int64_t row) {

@@ -49,7 +49,7 @@ def _norm_to_nvfp4(case: NormCase, *, fused: bool) -> Entry:
     norm = partial(fourge.layer_norm, scale=case.scale, shift=case.shift, eps=EPS)
 
     def call(x: Tensor) -> Any:
-        return norm(x, out_format="nvfp4", out_scale=1.0) if fused else fourge.quantize(norm(x), "nvfp4", one)
+        return norm(x, out_format="nvfp4", out_scale=one) if fused else fourge.quantize(norm(x), "nvfp4", one)
 
     expected = fourge.quantize(case.expected.bfloat16(), "nvfp4", one).dequantize()
     return Entry(

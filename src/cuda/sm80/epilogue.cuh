@@ -23,7 +23,8 @@ static __device__ __noinline__ float with_residual_and_amax(const Product& produ
     }
     value += load_element(product.residual, at.batch, at.row, at.column);
   }
-  if (product.amax != nullptr) atomicMax(reinterpret_cast<int*>(product.amax), static_cast<int>(magnitude_bits(value)));
+  if (product.amax != nullptr)
+    atomicMax(reinterpret_cast<int*>(product.amax), static_cast<int>(magnitude_bits(value)));
   return value;
 }
 
@@ -32,7 +33,9 @@ template <class Config>
 class Epilogue {
  public:
   FOURGE_DEVICE Epilogue(const Product& product, Origin tile)
-      : product_(product), tile_(tile), affine_(product, tile.batch, Config::weight_row(product, group(), quad(), half())) {}
+      : product_(product),
+        tile_(tile),
+        affine_(product, tile.batch, Config::weight_row(product, group(), quad(), half())) {}
 
   FOURGE_DEVICE void finish_tile(int teams, float* sums) {
     const int parts = product_.split_tokens ? 2 : 1;
@@ -40,7 +43,8 @@ class Epilogue {
     const int column = Config::column(product_, group(), quad(), half());
     const bool inside = column < product_.out.tensor.columns;
 #pragma unroll 1
-    for (int token = threadIdx.x / Config::kRows * parts; token < end; token += blockDim.x / Config::kRows * parts) {
+    for (int token = threadIdx.x / Config::kRows * parts; token < end;
+         token += blockDim.x / Config::kRows * parts) {
       const Place at{tile_.batch, (tile_.token + token) >> (parts - 1), column};
       const float z = preactivation(token, parts, teams, sums);
       if (product_.preactivation.type != FOURGE_NONE && inside) store_preactivation(product_, at, half(), z);
@@ -49,7 +53,8 @@ class Epilogue {
         sums[Config::sum_slot(token, threadIdx.x % Config::kRows)] = result;
       } else if (inside && (product_.gate.enabled == 0 || half() == 0)) {
         const bool plain = product_.residual.type == FOURGE_NONE && product_.amax == nullptr;
-        store_element(product_.out.tensor, at.batch, at.row, at.column, plain ? result : with_residual_and_amax(product_, at, result));
+        store_element(product_.out.tensor, at.batch, at.row, at.column,
+                      plain ? result : with_residual_and_amax(product_, at, result));
       }
     }
     if constexpr (!Config::kSplitsK) store_runs(parts, end, sums);
@@ -77,7 +82,9 @@ class Epilogue {
   [[nodiscard]] FOURGE_DEVICE float activated(float z) const {
     const bool gated = product_.gate.enabled != 0;
     const float up = gated ? __shfl_xor_sync(0xFFFFU << (lane_index() & 16), z, 8) : 0;
-    const auto apply = [&](auto function) { z = gated ? apply_gate(product_.gate, function, z, up) : function(z); };
+    const auto apply = [&](auto function) {
+      z = gated ? apply_gate(product_.gate, function, z, up) : function(z);
+    };
     with_activation(product_.activation, apply, product_.gate.alpha);
     return z;
   }
@@ -93,8 +100,10 @@ class Epilogue {
       const int first = index % runs * kRun;
       Run run;
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) run[i] = results[Config::sum_slot(token, ((first + i / 8 * 8) << gated) + i % 8)];
-      finisher.store({tile_.batch, (tile_.token + token) / parts, (tile_.group * 16 >> gated) + first}, run, token < end);
+      for (int i = 0; i < kRun; ++i)
+        run[i] = results[Config::sum_slot(token, ((first + i / 8 * 8) << gated) + i % 8)];
+      finisher.store({tile_.batch, (tile_.token + token) / parts, (tile_.group * 16 >> gated) + first}, run,
+                     token < end);
     }
     finisher.end();
   }

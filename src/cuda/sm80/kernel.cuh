@@ -26,12 +26,15 @@ class WarpProduct {
  public:
   using Table = ScaleTable<typename Config::Format, Element>;
 
-  FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps, const Table& table, float* team_memory)
+  FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps, const Table& table,
+                            float* team_memory)
       : product_(product),
-        weights_(product, tile.batch, tile.group + own_group(), steps, shared_address(team_memory) + Config::kTokens * kTokenBytes + own_group() * kGroupBytes),
+        weights_(product, tile.batch, tile.group + own_group(), steps,
+                 shared_address(team_memory) + Config::kTokens * kTokenBytes + own_group() * kGroupBytes),
         tokens_(product.x, tile.batch, tile.token, steps, shared_address(team_memory)),
         team_memory_(team_memory),
-        count_(ceil_div(ceil_div(static_cast<uint32_t>(product.w.columns), kStep) - steps.first, steps.stride)) {
+        count_(
+            ceil_div(ceil_div(static_cast<uint32_t>(product.w.columns), kStep) - steps.first, steps.stride)) {
     for_each_row([&](int group, int half) { windows_[group][half] = Window(table); });
     pin(count_);
   }

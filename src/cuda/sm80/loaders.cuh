@@ -22,8 +22,10 @@ FOURGE_DEVICE void touch(const void* address, bool valid) {
 }
 
 // Copies 4 or 16 bytes from any address: `count` of them, then zeros.
-static __device__ __noinline__ void copy_bytewise(uint32_t target, const uint8_t* source, int count, int bytes) {
-  for (int i = 0; i < bytes; ++i) *static_cast<uint8_t*>(__cvta_shared_to_generic(target + i)) = i < count ? source[i] : 0;
+static __device__ __noinline__ void copy_bytewise(uint32_t target, const uint8_t* source, int count,
+                                                  int bytes) {
+  for (int i = 0; i < bytes; ++i)
+    *static_cast<uint8_t*>(__cvta_shared_to_generic(target + i)) = i < count ? source[i] : 0;
 }
 
 // A group's stage has 16 bytes of codes from each lane for each of its rows, then a word of scales
@@ -34,7 +36,8 @@ class WeightLoader {
   static constexpr int kCodeBytes = 16 * kWarp;
 
  public:
-  FOURGE_DEVICE WeightLoader(const Product& product, int batch, int first_group, Steps steps, uint32_t warp_memory) {
+  FOURGE_DEVICE WeightLoader(const Product& product, int batch, int first_group, Steps steps,
+                             uint32_t warp_memory) {
     const fourge_tensor& w = product.w;
     const int t = lane_in_quad();
     const bool wide_blocks = kMayBeWide && w.block == 32;
@@ -48,11 +51,14 @@ class WeightLoader {
     aligned_ = Config::kSplitsK || has_aligned_codes(w);
     codes_target_ = warp_memory + 16 * lane_index();
     scales_target_ = warp_memory + 2 * kCodeBytes + 4 * lane_index();
-    scales_read_ = warp_memory + 2 * kCodeBytes + 16 * quad_index() + (wide_blocks ? t / 2 * 2 : t / 2 * 8 + t % 2 * 2);
+    scales_read_ =
+        warp_memory + 2 * kCodeBytes + 16 * quad_index() + (wide_blocks ? t / 2 * 2 : t / 2 * 8 + t % 2 * 2);
     selector_ = wide_blocks ? 0x4400 + t % 2 * 0x11 : 0x4410;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const auto row = [&](int half) { return Config::weight_row(product, first_group + group, quad_index(), half); };
+      const auto row = [&](int half) {
+        return Config::weight_row(product, first_group + group, quad_index(), half);
+      };
       const uint32_t rows[2] = {static_cast<uint32_t>(row(0)), static_cast<uint32_t>(row(1))};
       scales_[group] = row_scales(w, batch, t % 2 == 0 ? rows[0] : rows[1]) + first_tile * ScaleTile::kBytes;
       touch(scales_[group], columns_left_ > 0);
@@ -75,17 +81,22 @@ class WeightLoader {
       for (int half = 0; half < 2; ++half) {
         const uint32_t target = codes_target_ + offset + half * kCodeBytes;
         if (aligned_) {
-          asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target), "l"(codes_[group][half]), "r"(columns_left_ > 0 ? 16 : 0) : "memory");
+          asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(target),
+                       "l"(codes_[group][half]), "r"(columns_left_ > 0 ? 16 : 0)
+                       : "memory");
         } else {
           copy_bytewise(target, codes_[group][half], columns_left_ / 2, 16);
         }
         codes_[group][half] += stride_ / 2;
       }
       if (aligned_) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(scales_target_ + offset), "l"(scales_[group]), "r"(scaled_columns > 0 ? 4 : 0) : "memory");
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(scales_target_ + offset),
+                     "l"(scales_[group]), "r"(scaled_columns > 0 ? 4 : 0)
+                     : "memory");
       } else {
         // A row may end halfway through a chunk, and the scale after its last is padding.
-        copy_bytewise(scales_target_ + offset, scales_[group], scaled_columns / (selector_ == 0x4410 ? 16 : 32), 4);
+        copy_bytewise(scales_target_ + offset, scales_[group],
+                      scaled_columns / (selector_ == 0x4410 ? 16 : 32), 4);
       }
       scales_[group] += scale_stride_;
     }
@@ -100,7 +111,8 @@ class WeightLoader {
   // Past the row's end the word that was copied holds padding.
   [[nodiscard]] FOURGE_DEVICE uint32_t scales(uint32_t stage, int group, int half, int age) const {
     uint32_t bytes = 0;
-    if (columns_left_ + age * stride_ > 0) bytes = read_shared<uint16_t>(scales_read_ + stage + group * kGroupBytes + 4 * half);
+    if (columns_left_ + age * stride_ > 0)
+      bytes = read_shared<uint16_t>(scales_read_ + stage + group * kGroupBytes + 4 * half);
     return kMayBeWide ? permute_bytes(bytes, 0, selector_) : bytes;
   }
 
@@ -127,14 +139,16 @@ class TokenLoader {
   static constexpr int kAtOnce = Threads / kChunks;
 
  public:
-  FOURGE_DEVICE TokenLoader(const fourge_tensor& x, int batch, int first_token, Steps steps, uint32_t team_memory) {
+  FOURGE_DEVICE TokenLoader(const fourge_tensor& x, int batch, int first_token, Steps steps,
+                            uint32_t team_memory) {
     const int token = threadIdx.x % Threads / kChunks;
     const int chunk = threadIdx.x % kChunks;
     const int column = steps.first * kStep + 8 * chunk;
     source_ = static_cast<const uint16_t*>(x.data) + element_index(x, batch, first_token + token, column);
     target_ = team_memory + offset(token, chunk);
 #pragma unroll
-    for (int word = 0; word < 4; ++word) reads_[word] = team_memory + offset(quad_index() % Tokens, 4 * lane_in_quad() + word);
+    for (int word = 0; word < 4; ++word)
+      reads_[word] = team_memory + offset(quad_index() % Tokens, 4 * lane_in_quad() + word);
     tokens_left_ = static_cast<int>(x.rows) - first_token - token;
     columns_left_ = static_cast<int>(x.columns) - column;
     stride_ = steps.stride * kStep;
@@ -147,9 +161,10 @@ class TokenLoader {
   FOURGE_DEVICE void fetch(const fourge_tensor& x, uint32_t stage) {
 #pragma unroll
     for (int token = 0; token < Tokens; token += kAtOnce) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target_ + stage + token * kTokenBytes), "l"(source_ + token * x.row_stride),
-                   "r"(columns_left_ > 0 && token < tokens_left_ ? 16 : 0)
-                   : "memory");
+      asm volatile(
+          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target_ + stage + token * kTokenBytes),
+          "l"(source_ + token * x.row_stride), "r"(columns_left_ > 0 && token < tokens_left_ ? 16 : 0)
+          : "memory");
     }
     source_ += stride_;
     columns_left_ -= stride_;
@@ -162,7 +177,9 @@ class TokenLoader {
 
  private:
   // Two quads read at once; the swizzle gives their eight lanes different banks.
-  static FOURGE_DEVICE int offset(int token, int chunk) { return token * kTokenBytes + (chunk ^ (chunk / 8 * 2) ^ (token & 1)) * 16; }
+  static FOURGE_DEVICE int offset(int token, int chunk) {
+    return token * kTokenBytes + (chunk ^ (chunk / 8 * 2) ^ (token & 1)) * 16;
+  }
 
   const uint16_t* source_;
   uint32_t target_;

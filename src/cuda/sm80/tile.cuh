@@ -19,7 +19,8 @@ template <int Index, class WeightFormat, class OperandElement>
 struct Config {
   using Format = WeightFormat;
   using Element = OperandElement;
-  using Mma = std::conditional_t<std::is_same_v<Element, Bf16Element>, cute::SM80_16x8x16_F32BF16BF16F32_TN, cute::SM80_16x8x16_F32F16F16F32_TN>;
+  using Mma = std::conditional_t<std::is_same_v<Element, Bf16Element>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
 
   static constexpr bool kSplitsK = kConfigs[Index].family == Family::kFew;
   static constexpr int kTokens = kConfigs[Index].tokens;
@@ -30,21 +31,26 @@ struct Config {
   static constexpr int kStages = kConfigs[Index].stages;
   static constexpr int kStageBytes = stage_bytes(kConfigs[Index]);
   static constexpr int kTeamBytes = team_bytes(kConfigs[Index]);
-  static constexpr int kRegisters = !kSplitsK ? 232 : kRows == 16 ? 64 : kRows * kTokens <= 256 ? 96 : kRows == 32 ? 128 : 168;
+  static constexpr int kRegisters = registers(kConfigs[Index]);
 
   // A team's sums, by token and row of the tile. They replace its stages of tokens.
-  static FOURGE_DEVICE int sum_slot(uint32_t token, uint32_t row) { return token * kRows + (row ^ (token / 2 * 8 % smaller(kRows, 32))); }
+  static FOURGE_DEVICE int sum_slot(uint32_t token, uint32_t row) {
+    return token * kRows + (row ^ (token / 2 * 8 % smaller(kRows, 32)));
+  }
   static_assert(kTokens * kRows * sizeof(float) <= kTeamBytes);
 
   // The result's column. A small tile takes rows 32 apart, whose scales are adjacent in memory.
   static FOURGE_DEVICE int column(const Product& product, uint32_t group, uint32_t quad, uint32_t half) {
-    if (product.gate.enabled != 0) return kSplitsK ? group / 16 * 128 + group % 16 * 2 + quad / 4 + quad % 4 * 32 : group * 8 + quad;
-    return kSplitsK ? group / 8 * 128 + group % 8 * 4 + quad / 2 + (quad % 2 * 2 + half) * 32 : group * 16 + half * 8 + quad;
+    if (product.gate.enabled != 0)
+      return kSplitsK ? group / 16 * 128 + group % 16 * 2 + quad / 4 + quad % 4 * 32 : group * 8 + quad;
+    return kSplitsK ? group / 8 * 128 + group % 8 * 4 + quad / 2 + (quad % 2 * 2 + half) * 32
+                    : group * 16 + half * 8 + quad;
   }
 
   // Columns past the last repeat its rows.
   static FOURGE_DEVICE int weight_row(const Product& product, uint32_t group, uint32_t quad, uint32_t half) {
-    const int inside = min(column(product, group, quad, half), static_cast<int>(product.out.tensor.columns) - 1);
+    const int inside =
+        min(column(product, group, quad, half), static_cast<int>(product.out.tensor.columns) - 1);
     if (product.gate.enabled == 0) return inside;
     const GateRows rows = gate_rows(product.gate, product.w.rows, inside);
     return static_cast<int>(half == 0 ? rows.gate : rows.up);

@@ -51,8 +51,9 @@ struct Config {
 
   // Weights get the shared memory that is left.
   static constexpr int kWeightStages =
-      (kSharedBytes - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) - sizeof(TileNotes<kTokens>) -
-       sizeof(typename Decoder::Table) - 384) / sizeof(typename Decoder::Stage);
+      (kSharedBytes - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) -
+       sizeof(TileNotes<kTokens>) - sizeof(typename Decoder::Table) - 384) /
+      sizeof(typename Decoder::Stage);
 
   using WeightCursor = Cursor<kWeightStages, 1>;
   using TokenCursor = Cursor<kTokenStages, kCluster>;

@@ -43,8 +43,9 @@ class Decoder {
     for (int r = 0; r < 2; ++r) {
       const uint32_t row = codes_[r] / kLineBytes;
       const uint32_t half = row / kHalfRows;
-      scale_offsets_[r] = offsetof(Stage, scales) + (has_halves(product_) ? half * sizeof(Stage::scales[0]) : 0) +
-                          ScaleTile::row_offset(band_rows.of_half[half] + row % kHalfRows) + quarter_offset(first_quarter());
+      scale_offsets_[r] =
+          offsetof(Stage, scales) + (has_halves(product_) ? half * sizeof(Stage::scales[0]) : 0) +
+          ScaleTile::row_offset(band_rows.of_half[half] + row % kHalfRows) + quarter_offset(first_quarter());
       windows_[r] = Window(table);
     }
     pin(scale_offsets_);
@@ -55,7 +56,8 @@ class Decoder {
 #pragma unroll
     for (int i = 0; i < 2 * kQuarters; ++i) {
       const uint32_t address = stage + scale_offsets_[i % 2] + quarter_offset(i / 2);
-      scales_[i % 2][i / 2] = wide_blocks() ? permute_bytes(read_shared<uint16_t>(address), 0, 0x1100) : read_shared<uint32_t>(address);
+      scales_[i % 2][i / 2] = wide_blocks() ? permute_bytes(read_shared<uint16_t>(address), 0, 0x1100)
+                                            : read_shared<uint32_t>(address);
     }
     const int columns_left = static_cast<int>(product_.w.columns) - step * kPackedStep;
     if (__builtin_expect(columns_left < kPackedStep, 0)) {
@@ -96,11 +98,15 @@ class Decoder {
     }
   }
 
-  [[nodiscard]] FOURGE_DEVICE float restore(int row, float factor) const { return windows_[row].restore(factor); }
+  [[nodiscard]] FOURGE_DEVICE float restore(int row, float factor) const {
+    return windows_[row].restore(factor);
+  }
 
  private:
   static FOURGE_DEVICE int first_quarter() { return kOwnsQuarter ? lane_in_quad() : 0; }
-  [[nodiscard]] FOURGE_DEVICE bool wide_blocks() const { return std::is_same_v<Format, Mxfp4> && product_.w.block == 32; }
+  [[nodiscard]] FOURGE_DEVICE bool wide_blocks() const {
+    return std::is_same_v<Format, Mxfp4> && product_.w.block == 32;
+  }
 
   [[nodiscard]] FOURGE_DEVICE uint32_t quarter_offset(uint32_t quarter) const {
     return wide_blocks() ? quarter / 2 * ScaleTile::kBytes + quarter % 2 * 2 : quarter * ScaleTile::kBytes;
@@ -138,13 +144,14 @@ class Decoder<Dense, Element> {
   FOURGE_DEVICE void open(uint32_t /*stage*/, int /*step*/) {}
 
   template <int Count>
-  FOURGE_DEVICE void adjust(float (& /*sums*/)[Count], bool /*has_sums*/) {}
+  FOURGE_DEVICE void adjust(float (&/*sums*/)[Count], bool /*has_sums*/) {}
 
   FOURGE_DEVICE void expand(uint32_t stage, int /*round*/, Fragments& out) const {
 #pragma unroll
     for (int i = 0; i < 4 * kSlicesPerRound; ++i) {
       const uint32_t address = ((stage + line_) ^ (i % 4 * 32)) + i / 4 * kRows * kLineBytes;
-      cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(__cvta_shared_to_generic(address)), out[i][0], out[i][1], out[i][2], out[i][3]);
+      cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(__cvta_shared_to_generic(address)),
+                                    out[i][0], out[i][1], out[i][2], out[i][3]);
     }
   }
 

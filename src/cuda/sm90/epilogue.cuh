@@ -15,7 +15,10 @@ class Epilogue {
 
  public:
   FOURGE_DEVICE Epilogue(const Parameters& parameters, typename Config::Shared& shared)
-      : parameters_(parameters), notes_(shared.notes), cursor_(shared.note_barriers), output_(parameters, shared) {}
+      : parameters_(parameters),
+        notes_(shared.notes),
+        cursor_(shared.note_barriers),
+        output_(parameters, shared) {}
 
   FOURGE_DEVICE void finish_tile(const typename Config::Decoder& decoder, Sums& sums) {
     const Product& product = parameters_.product;
@@ -45,15 +48,19 @@ class Epilogue {
   FOURGE_DEVICE void scale_tokens(const Sums& sums, float* to, bool really) const {
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
-      const float2 scales = really ? reinterpret_cast<const float2*>(notes_.token_scales)[First + i + lane_in_quad()] : float2{1, 1};
+      const float2 scales =
+          really ? reinterpret_cast<const float2*>(notes_.token_scales)[First + i + lane_in_quad()]
+                 : float2{1, 1};
       const float* from = sums + First + i;
-      to[i] = from[0] * scales.x, to[i + 1] = from[1] * scales.y, to[i + 2] = from[2] * scales.x, to[i + 3] = from[3] * scales.y;
+      to[i] = from[0] * scales.x, to[i + 1] = from[1] * scales.y, to[i + 2] = from[2] * scales.x,
+      to[i + 3] = from[3] * scales.y;
     }
   }
 
   // Registers cannot be indexed, so this is the only part of store()'s loop that is written out.
   template <int First = 0>
-  FOURGE_DEVICE void take_part(const Sums& sums, int first, bool scales_tokens, float (&values)[kPart]) const {
+  FOURGE_DEVICE void take_part(const Sums& sums, int first, bool scales_tokens,
+                               float (&values)[kPart]) const {
     if constexpr (First + kPart < Config::kTokens / 2) {
       if (first != First) return take_part<First + kPart>(sums, first, scales_tokens, values);
     }
@@ -62,10 +69,12 @@ class Epilogue {
   }
 
   // A loop rather than straight code, which would not stay in the instruction cache.
-  FOURGE_DEVICE void store(const Sums& sums, const int (&rows)[2], const float (&factors)[2], bool scales_tokens) {
+  FOURGE_DEVICE void store(const Sums& sums, const int (&rows)[2], const float (&factors)[2],
+                           bool scales_tokens) {
     const Product& product = parameters_.product;
     const bool gated = product.gate.enabled != 0;
-    const Origin origin{uniform(notes_.origin.batch), uniform(notes_.origin.row), uniform(notes_.origin.token)};
+    const Origin origin{uniform(notes_.origin.batch), uniform(notes_.origin.row),
+                        uniform(notes_.origin.token)};
     const float biases[2] = {notes_.biases[rows[0]], notes_.biases[rows[1]]};
     Place at{origin.batch, origin.token, (origin.row + warp_index() / 4 * kHalfRows) >> (gated ? 1 : 0)};
     if (at.column >= product.out.tensor.columns) return;
@@ -75,7 +84,8 @@ class Epilogue {
       float values[kPart];
       take_part(sums, (at.row - origin.token) / 2, scales_tokens, values);
 #pragma unroll
-      for (int i = 0; i < kPart; ++i) values[i] = fmaf(values[i], factors[row_of_sum(i)], biases[row_of_sum(i)]);
+      for (int i = 0; i < kPart; ++i)
+        values[i] = fmaf(values[i], factors[row_of_sum(i)], biases[row_of_sum(i)]);
       if (gated) {
         if (product.preactivation.type != FOURGE_NONE) store_preactivation(at, origin.row, rows, values);
         float results[kPart / 2];
@@ -93,12 +103,15 @@ class Epilogue {
     const Product& product = parameters_.product;
     const auto apply = [&](auto function) {
 #pragma unroll
-      for (int i = 0; i < kPart / 2; ++i) results[i] = apply_gate(product.gate, function, values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]);
+      for (int i = 0; i < kPart / 2; ++i)
+        results[i] =
+            apply_gate(product.gate, function, values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]);
     };
     with_activation<QuickSigmoid>(product.activation, apply, product.gate.alpha);
   }
 
-  FOURGE_DEVICE void store_preactivation(Place at, int first_row, const int (&rows)[2], float (&values)[kPart]) const {
+  FOURGE_DEVICE void store_preactivation(Place at, int first_row, const int (&rows)[2],
+                                         float (&values)[kPart]) const {
     const Product& product = parameters_.product;
     if (at.column + static_cast<int>(threadIdx.x % kWarpgroup / 4) >= product.out.tensor.columns) return;
 #pragma unroll 1

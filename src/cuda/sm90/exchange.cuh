@@ -25,11 +25,13 @@ FOURGE_DEVICE void publish(const Exchange& exchange, const float (&sums)[Count])
 // The parts come from the clusters just before this one, and are added nearest first.
 template <int Cluster, int Count>
 FOURGE_DEVICE void collect(const Exchange& exchange, int parts, float (&sums)[Count]) {
-  // The lanes spin together: after a divergent wait ptxas stops using uniform registers, in the main loop too.
+  // The lanes spin together: after a divergent wait ptxas stops using uniform registers, in the main loop
+  // too.
   for (int first = 0; first < parts; first += kWarp) {
     const int part = min(first + lane_index(), parts - 1);
     const Flag flag(exchange.flags[exchange_slot(blockIdx.x - (part + 1) * Cluster)]);
-    spin_until([&] { return __all_sync(kAllLanes, flag.load(cuda::memory_order_acquire) == exchange.ready); });
+    spin_until(
+        [&] { return __all_sync(kAllLanes, flag.load(cuda::memory_order_acquire) == exchange.ready); });
     flag.store(0, cuda::memory_order_relaxed);
   }
   __syncwarp();

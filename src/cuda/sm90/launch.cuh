@@ -9,7 +9,8 @@ namespace fourge::gpu::sm90 {
 
 inline bool can_copy_output(const Product& product) {
   const fourge_tensor& out = product.out.tensor;
-  return (out.type == FOURGE_BF16 || out.type == FOURGE_FP16) && can_map(out) && product.residual.type == FOURGE_NONE && product.amax == nullptr;
+  return (out.type == FOURGE_BF16 || out.type == FOURGE_FP16) && can_map(out) &&
+         product.residual.type == FOURGE_NONE && product.amax == nullptr;
 }
 
 template <fourge_type Operand>
@@ -19,9 +20,12 @@ void launch_product(const Queue& queue, const Plan& plan, const Product& product
     static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
     const bool copies_output = can_copy_output(product);
     const Parameters parameters{map_lines(product.x, Kernel::kTokens / Kernel::kCluster),
-                        map_lines(product.w, has_halves(product) ? kHalfRows : kRows),
-copies_output ? map_lines(product.out.tensor, Kernel::kOutputTokens, product.gate.enabled != 0 ? kLineBytes / 2 : kLineBytes) : CUtensorMap{},
-product,
+                                map_lines(product.w, has_halves(product) ? kHalfRows : kRows),
+                                copies_output
+                                    ? map_lines(product.out.tensor, Kernel::kOutputTokens,
+                                                product.gate.enabled != 0 ? kLineBytes / 2 : kLineBytes)
+                                    : CUtensorMap{},
+                                product,
                                 plan.schedule,
                                 {reinterpret_cast<float4*>(workspace + plan.workspace.partial_sums),
                                  reinterpret_cast<uint64_t*>(workspace + plan.workspace.flags), fresh_flag()},

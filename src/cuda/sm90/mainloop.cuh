@@ -18,7 +18,10 @@ class MainLoop {
 
  public:
   FOURGE_DEVICE MainLoop(const Product& product, typename Config::Shared& shared)
-      : shared_(shared), weights_(shared.weight_barriers), tokens_(shared.token_barriers), decoder_(product) {}
+      : shared_(shared),
+        weights_(shared.weight_barriers),
+        tokens_(shared.token_barriers),
+        decoder_(product) {}
 
   FOURGE_DEVICE void multiply(int first_step, int end_step, Sums& sums) {
     weights_.wait_until_full();
@@ -45,7 +48,9 @@ class MainLoop {
   [[nodiscard]] FOURGE_DEVICE const Decoder& decoder() const { return decoder_; }
 
  private:
-  [[nodiscard]] FOURGE_DEVICE uint32_t stage() const { return shared_address(&shared_.weights[weights_.stage()]); }
+  [[nodiscard]] FOURGE_DEVICE uint32_t stage() const {
+    return shared_address(&shared_.weights[weights_.stage()]);
+  }
 
   // Leaves the last stage of tokens held.
   FOURGE_DEVICE void start_round(Fragments& fragments, Sums& sums) {
@@ -58,7 +63,8 @@ class MainLoop {
       const auto first = tokens_;
       tokens_.advance();
       tokens_.wait_until_full();
-      start_batch<typename Config::Element, kBatch>(fragments + kBatch, shared_.tokens[tokens_.stage()], sums);
+      start_batch<typename Config::Element, kBatch>(fragments + kBatch, shared_.tokens[tokens_.stage()],
+                                                    sums);
       wait_for_batches<1>(sums);
       first.release();
     }

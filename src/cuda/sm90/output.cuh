@@ -16,7 +16,9 @@ class Output {
 
  public:
   FOURGE_DEVICE Output(const Parameters& parameters, typename Config::Shared& shared)
-      : parameters_(parameters), buffers_(shared.output[threadIdx.x / kWarpgroup]), finisher_(parameters.product) {}
+      : parameters_(parameters),
+        buffers_(shared.output[threadIdx.x / kWarpgroup]),
+        finisher_(parameters.product) {}
 
   // Writes the results of kOutputTokens tokens from `at` on, where the warpgroup's columns start.
   template <int Count>
@@ -43,7 +45,8 @@ class Output {
         const float4 four = *reinterpret_cast<const float4*>(float_slot(token, column + i));
         run[i] = four.x, run[i + 1] = four.y, run[i + 2] = four.z, run[i + 3] = four.w;
       }
-      finisher_.store({at.batch, at.row + token, at.column + column}, run, at.row + token < parameters_.product.x.rows);
+      finisher_.store({at.batch, at.row + token, at.column + column}, run,
+                      at.row + token < parameters_.product.x.rows);
     }
     synchronize_warpgroup();
   }
@@ -66,7 +69,8 @@ class Output {
   static FOURGE_DEVICE void stage_sixteen_bit(const float* values, uint8_t* buffer) {
     constexpr int kMatrices = kTokens / 8 * PerToken;
     const int lane = lane_index() % (8 * kMatrices);
-    const int own = PerToken == 2 ? swizzled(lane / 16 * 8 + lane % 8, own_warp() * 2 + lane / 8 % 2) : lane * 64 + (own_warp() ^ (lane / 2 % 4)) * 16;
+    const int own = PerToken == 2 ? swizzled(lane / 16 * 8 + lane % 8, own_warp() * 2 + lane / 8 % 2)
+                                  : lane * 64 + (own_warp() ^ (lane / 2 % 4)) * 16;
     const auto pair = [&](int matrix) { return Element::pack(values[2 * matrix], values[2 * matrix + 1]); };
 #pragma unroll
     for (int i = 0; i < kMatrices; i += 4) {
@@ -92,14 +96,16 @@ class Output {
     wait_for_copies();  // so that after this barrier the other buffer is free too
     synchronize_warpgroup();
     if (leads()) {
-      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &parameters_.out, {2 * at.column, at.row, at.batch}, buffer);
+      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &parameters_.out,
+                                {2 * at.column, at.row, at.batch}, buffer);
       ptx::cp_async_bulk_commit_group();
     }
   }
 
   // As fp32 the tokens fill both buffers.
   [[nodiscard]] FOURGE_DEVICE float* float_slot(int token, int column) const {
-    return reinterpret_cast<float*>(buffers_) + token * kHalfRows + (column ^ (token / 2 % 4 * 8) ^ (token % 2 * 4));
+    return reinterpret_cast<float*>(buffers_) + token * kHalfRows +
+           (column ^ (token / 2 % 4 * 8) ^ (token % 2 * 4));
   }
 
   template <int PerToken>

@@ -21,7 +21,9 @@ FOURGE_DEVICE void spin_until(const Done& done) {
 }
 
 // Barrier 0 is the block's.
-FOURGE_DEVICE void synchronize_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(kConsumerThreads) : "memory"); }
+FOURGE_DEVICE void synchronize_consumers() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kConsumerThreads) : "memory");
+}
 
 FOURGE_DEVICE void synchronize_warpgroup() {
   asm volatile("bar.sync %0, %1;" ::"r"(2 + threadIdx.x / kWarpgroup), "n"(kWarpgroup) : "memory");
@@ -83,11 +85,16 @@ class Cursor {
     // Predicated rather than branched around. CCCL's remote arrival also
     // releases at cluster scope, a costly fence that a reader does not need.
     if constexpr (Cluster == 1) {
-      asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(barrier)), "r"(lane_index()) : "memory");
+      asm volatile(
+          "{ .reg .pred p; setp.eq.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+              shared_address(barrier)),
+          "r"(lane_index())
+          : "memory");
     } else {
       asm volatile(
           "{ .reg .pred p; .reg .b32 remote; setp.lt.u32 p, %1, %2; mapa.shared::cluster.u32 remote, %0, %1;"
-          "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(barrier)), "r"(lane_index()), "n"(Cluster)
+          "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(barrier)),
+          "r"(lane_index()), "n"(Cluster)
           : "memory");
     }
   }

@@ -6,7 +6,9 @@
 
 namespace fourge::gpu::sm90 {
 
-FOURGE_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+FOURGE_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
 // The copies that fill a tile's stages of weights: one box of rows, or one for each half of a gate.
 template <class Config>
@@ -15,7 +17,8 @@ class WeightCopies {
   static constexpr int kLines = std::extent_v<decltype(Stage::lines)>;
 
  public:
-  FOURGE_DEVICE WeightCopies(const Parameters& parameters, Tile tile) : parameters_(parameters), batch_(tile.batch) {
+  FOURGE_DEVICE WeightCopies(const Parameters& parameters, Tile tile)
+      : parameters_(parameters), batch_(tile.batch) {
     const Product& product = parameters.product;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -30,26 +33,32 @@ class WeightCopies {
     for_each_box([&](int box) {
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
-        asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&parameters_.w), "r"((step * kLines + line) * kLineBytes),
-                     "r"(rows_[box]), "r"(batch_));
+        asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&parameters_.w),
+                     "r"((step * kLines + line) * kLineBytes), "r"(rows_[box]), "r"(batch_));
       }
       if (!Config::kDense) prefetch_to_l2(step_scales(box, step), scale_bytes(step));
     });
   }
 
-  FOURGE_DEVICE void load(int step, typename Config::Shared& shared, typename Config::WeightCursor& cursor) const {
+  FOURGE_DEVICE void load(int step, typename Config::Shared& shared,
+                          typename Config::WeightCursor& cursor) const {
     Stage& stage = shared.weights[cursor.stage()];
     const int bytes = Config::kDense ? 0 : scale_bytes(step);
     cursor.wait_until_empty();
-    shared.band_rows[cursor.stage()] = {{static_cast<uint8_t>(rows_[0] % ScaleTile::kRows), static_cast<uint8_t>(rows_[1] % ScaleTile::kRows)}};
-    uint64_t* barrier = cursor.expect(sizeof(stage.lines) + (has_halves(parameters_.product) ? 2 : 1) * bytes);
+    shared.band_rows[cursor.stage()] = {{static_cast<uint8_t>(rows_[0] % ScaleTile::kRows),
+                                         static_cast<uint8_t>(rows_[1] % ScaleTile::kRows)}};
+    uint64_t* barrier =
+        cursor.expect(sizeof(stage.lines) + (has_halves(parameters_.product) ? 2 : 1) * bytes);
     for_each_box([&](int box) {
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, stage.lines[line] + box * kHalfRows * kLineBytes, &parameters_.w,
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
+                                  stage.lines[line] + box * kHalfRows * kLineBytes, &parameters_.w,
                                   {(step * kLines + line) * kLineBytes, rows_[box], batch_}, barrier);
       }
-      if constexpr (!Config::kDense) ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, stage.scales[box], step_scales(box, step), bytes, barrier);
+      if constexpr (!Config::kDense)
+        ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, stage.scales[box], step_scales(box, step),
+                           bytes, barrier);
     });
   }
 
@@ -61,14 +70,18 @@ class WeightCopies {
   }
 
   // A band's scale tiles for one step are adjacent in memory.
-  [[nodiscard]] FOURGE_DEVICE int tiles_per_step() const { return block_at(parameters_.product.w, kPackedStep) / ScaleTile::kBlocks; }
+  [[nodiscard]] FOURGE_DEVICE int tiles_per_step() const {
+    return block_at(parameters_.product.w, kPackedStep) / ScaleTile::kBlocks;
+  }
 
   [[nodiscard]] FOURGE_DEVICE const uint8_t* step_scales(int box, int step) const {
     return scales_[box] + int64_t{step * tiles_per_step()} * ScaleTile::kBytes;
   }
 
   [[nodiscard]] FOURGE_DEVICE int scale_bytes(int step) const {
-    return min(tiles_per_step(), static_cast<int>(scale_tiles_per_row(parameters_.product.w)) - step * tiles_per_step()) * ScaleTile::kBytes;
+    return min(tiles_per_step(),
+               static_cast<int>(scale_tiles_per_row(parameters_.product.w)) - step * tiles_per_step()) *
+           ScaleTile::kBytes;
   }
 
   const Parameters& parameters_;
@@ -84,7 +97,9 @@ FOURGE_DEVICE void prefetch_weights(const Parameters& parameters) {
   if (parameters.prefetch_steps == 0 || !own_work<Config>(parameters).next(work)) return;
   const WeightCopies<Config> copies(parameters, work.tile);
 #pragma unroll 1
-  for (int step = work.first_step; step < min(work.end_step, work.first_step + parameters.prefetch_steps); ++step) copies.prefetch(step);
+  for (int step = work.first_step; step < min(work.end_step, work.first_step + parameters.prefetch_steps);
+       ++step)
+    copies.prefetch(step);
 }
 
 // Producers find their first work before they wait for the kernel ahead, when the time is free.
@@ -96,7 +111,8 @@ FOURGE_DEVICE void load_weights(const Parameters& parameters, typename Config::S
     const WeightCopies<Config> copies(parameters, work.tile);
     wait_for_earlier_kernels();
 #pragma unroll 1
-    for (int step = work.first_step; step < work.end_step; ++step, cursor.advance()) copies.load(step, shared, cursor);
+    for (int step = work.first_step; step < work.end_step; ++step, cursor.advance())
+      copies.load(step, shared, cursor);
   }
 }
 
@@ -111,7 +127,8 @@ class NoteTaker {
           global_scale(product.x, at.batch, min(at.token + own(i), static_cast<int>(product.x.rows) - 1));
     }
 #pragma unroll
-    for (int i = 0; i < kRows / kWarp; ++i) rows_[i] = RowAffine(product, at.batch, weight_row(product, at.row, own(i)));
+    for (int i = 0; i < kRows / kWarp; ++i)
+      rows_[i] = RowAffine(product, at.batch, weight_row(product, at.row, own(i)));
   }
 
   FOURGE_DEVICE void write(const Product& product, const Work& work, Origin at, TileNotes<Tokens>& notes) {
@@ -150,9 +167,11 @@ FOURGE_DEVICE void load_slices(const Parameters& parameters, typename Config::Sh
       uint8_t* target = shared.tokens[cursor.stage()][i] + first * kLineBytes;
       const int32_t from[3] = {slice * kLineBytes, at.token + first, at.batch};
       if constexpr (Config::kCluster == 1) {
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier);
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from,
+                                  barrier);
       } else {
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier, uint16_t{(1 << Config::kCluster) - 1});
+        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier,
+                                  uint16_t{(1 << Config::kCluster) - 1});
       }
     }
   }

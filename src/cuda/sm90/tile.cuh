@@ -21,7 +21,9 @@ inline constexpr int kSlicesPerRound = 2;
 FOURGE_DEVICE int swizzled(int line, int chunk) { return line * kLineBytes + (chunk ^ (line % 8)) * 16; }
 
 // A gate's two halves are far apart, so a tile takes 64 rows from each.
-FOURGE_INLINE bool has_halves(const Product& product) { return product.gate.enabled != 0 && product.gate.interleave == 0; }
+FOURGE_INLINE bool has_halves(const Product& product) {
+  return product.gate.enabled != 0 && product.gate.interleave == 0;
+}
 
 // The weight row in row `local` of the tile that starts at `first`.
 FOURGE_DEVICE int weight_row(const Product& product, int first, int local) {
@@ -37,7 +39,9 @@ FOURGE_DEVICE int tile_row(const Product& product, int quad, int which) {
   return static_cast<int>(which == 0 ? rows.gate : rows.up);
 }
 
-FOURGE_DEVICE int own_row(const Product& product, int which) { return tile_row(product, quad_index(), which); }
+FOURGE_DEVICE int own_row(const Product& product, int which) {
+  return tile_row(product, quad_index(), which);
+}
 
 // Where each half of the tile starts within its 128 rows of scales. The producer leaves it with a stage.
 struct BandRows {

@@ -49,7 +49,8 @@ FOURGE_DEVICE void start_batch(const uint32_t (*weights)[4], const void* stage, 
     const auto& w = weights[i];
     [&]<int... Index>(std::integer_sequence<int, Index...>) {
       Instruction<Element, 2 * Count>::fma(w[0], w[1], w[2], w[3], kLayout | address, sums[Index]...);
-    }(std::make_integer_sequence<int, Count>{});
+    }
+    (std::make_integer_sequence<int, Count>{});
   }
   cute::warpgroup_commit_batch();
 }

@@ -17,7 +17,8 @@ constexpr Device kH100{90, 132, 227 * 1024, 50 << 20, true};
 constexpr Device kRtx4090{89, 128, 99 * 1024, 72 << 20, false};
 
 // Planning reads no memory, so the tensors have none.
-fourge_linear_args call(int64_t m, int64_t n, int64_t k, fourge_precision precision = FOURGE_PRECISION_W4A16) {
+fourge_linear_args call(int64_t m, int64_t n, int64_t k,
+                        fourge_precision precision = FOURGE_PRECISION_W4A16) {
   fourge_linear_args args = fourge_linear_defaults();
   args.x = fourge_matrix(FOURGE_BF16, m, k, nullptr);
   args.w = fourge_matrix(FOURGE_NVFP4, n, k, nullptr);
@@ -48,7 +49,8 @@ TEST(Plan, SplitsKOfANarrowLayer) {
 }
 
 TEST(Plan, NeedsNoWorkspaceThatGrowsWithTheWeights) {
-  for (const fourge_precision precision : {FOURGE_PRECISION_W4A16, FOURGE_PRECISION_W4A8, FOURGE_PRECISION_W4A4}) {
+  for (const fourge_precision precision :
+       {FOURGE_PRECISION_W4A16, FOURGE_PRECISION_W4A8, FOURGE_PRECISION_W4A4}) {
     for (const int m : {1, 40, 300}) {
       const size_t tokens = size_t{2} * m * 28672;
       EXPECT_LT(plan_product(kH100, call(m, 131072, 28672, precision)).workspace.bytes, tokens + (18 << 20));
@@ -60,11 +62,13 @@ TEST(Plan, KeepsWithinACardsSharedMemory) {
   fourge_linear_args args = call(16, 64, 28672);
   args.config = "few16:16";
   const Plan plan = plan_product(kRtx4090, args);
-  EXPECT_LE(plan.splits * sm80::team_bytes(kConfigs.at(plan.config)) + sm80::kTableBytes, kRtx4090.shared_bytes);
+  EXPECT_LE(plan.splits * sm80::team_bytes(kConfigs.at(plan.config)) + sm80::kTableBytes,
+            kRtx4090.shared_bytes);
 }
 
 TEST(Plan, GivesEachRowOfAFewTokenTileAThread) {
-  for (const auto& [config, k, warps] : {std::tuple("few16x64:1", 4096, 2), {"few16x64:3", 4096, 4}, {"few16x64", 32, 2}}) {
+  for (const auto& [config, k, warps] :
+       {std::tuple("few16x64:1", 4096, 2), {"few16x64:3", 4096, 4}, {"few16x64", 32, 2}}) {
     fourge_linear_args args = call(16, 64, k);
     args.config = config;
     EXPECT_EQ(plan_product(kH100, args).splits, warps);
@@ -131,7 +135,8 @@ TEST(Schedule, CoversEveryStepOfEveryTileOnce) {
     const TileParts tiles = run(schedule);
     EXPECT_LE(schedule.workers * kConfigs.at(plan.config).cluster, kH100.sms);
     EXPECT_EQ(tiles.size(), args.w.batches * schedule.row_tiles * schedule.token_tiles);
-    EXPECT_EQ(tiles.rbegin()->first, std::tuple(args.w.batches - 1, schedule.row_tiles - 1, schedule.token_tiles - 1));
+    EXPECT_EQ(tiles.rbegin()->first,
+              std::tuple(args.w.batches - 1, schedule.row_tiles - 1, schedule.token_tiles - 1));
     for (const auto& [tile, parts] : tiles) expect_one_chain(parts, schedule.steps);
   }
 }

@@ -181,7 +181,7 @@ typedef struct fourge_linear_args {
   fourge_tensor x;    /* [batches, M, K]; a quantized x is multiplied as it stands */
   fourge_tensor w;    /* [batches, N, K], of any type but W4A8 */
   fourge_tensor bias; /* optional: [1 or batches, 1, N] */
-  fourge_output out;
+  fourge_output out;  /* must not overlap x or w */
   float alpha;
   fourge_activation activation;
   fourge_gate gate;

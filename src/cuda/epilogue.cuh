@@ -55,12 +55,4 @@ struct QuickSigmoid {
   }
 };
 
-template <class Sigmoid, int Count>
-FOURGE_DEVICE void activate(fourge_activation activation, float (&values)[Count]) {
-  with_activation<Sigmoid>(activation, [&](auto function) {
-#pragma unroll
-    for (float& value : values) value = function(value);
-  });
-}
-
 }  // namespace fourge::gpu

@@ -1,4 +1,4 @@
-// The tail that every product's kernel shares: from Z to the output, a run at a time.
+// The tail of the products whose tiles hold adjacent columns: from Z to the output, a run at a time.
 #pragma once
 
 #include "cuda/rows/codecs.cuh"
@@ -9,7 +9,6 @@ namespace fourge::gpu {
 // Turns `run` from Z into results for the result's columns from `at`. With a gate, `run` and `up` hold Z
 // for those columns' gate_rows(), and go to the preactivation if the place is `valid`; without one,
 // `up` is not read.
-template <class Sigmoid>
 FOURGE_DEVICE void activate_run(const Product& product, Place at, Run& run, const Run& up, bool valid) {
   const fourge_gate& gate = product.gate;
   if (gate.enabled != 0) {
@@ -28,7 +27,7 @@ FOURGE_DEVICE void activate_run(const Product& product, Place at, Run& run, cons
 #pragma unroll
     for (float& value : run.values) value = function(value);
   };
-  with_activation<Sigmoid>(product.activation, activate, gate.alpha);
+  with_activation(product.activation, activate, gate.alpha);
   if (gate.enabled == 0) return;
     // The activation is already done, so that its code is there once, with or without a gate.
 #pragma unroll

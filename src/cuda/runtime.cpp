@@ -39,6 +39,14 @@ void check(cudaError_t result, const char* doing) {
   fail(FOURGE_RUNTIME_ERROR, "CUDA failed while ", doing, ": ", cudaGetErrorString(result));
 }
 
+void* driver_address(const char* name) {
+  constexpr int kSinceVersion = 12000;
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kSinceVersion, cudaEnableDefault),
+        "looking up the driver");
+  return function;
+}
+
 int device_count() {
   int count = 0;
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
@@ -60,14 +68,16 @@ Queue::Queue(const fourge_context& context)
     : device_(device_at(context.device)),
       index_(context.device),
       stream_(static_cast<cudaStream_t>(context.stream)) {
-  check(cudaGetDevice(&previous_index_), "reading the current device");
+  static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  set_context_ = set_context;
+  static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  get_context(&previous_);
   // Also when it is already the device: a new thread has no context yet, and tensor maps need one.
   check(cudaSetDevice(index_), "selecting the device");
 }
 
-Queue::~Queue() {
-  if (previous_index_ != index_) cudaSetDevice(previous_index_);
-}
+// Going back by cudaSetDevice() would create a context on GPU 0 for a thread that had none.
+Queue::~Queue() { set_context_(previous_); }
 
 void Queue::clear(void* memory, size_t bytes) const {
   check(cudaMemsetAsync(memory, 0, bytes, stream_), "clearing memory");

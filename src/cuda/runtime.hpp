@@ -1,6 +1,7 @@
 // The CUDA runtime, as the back end uses it.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "cuda/device.hpp"
@@ -10,6 +11,14 @@ namespace fourge::gpu {
 
 void check(cudaError_t result, const char* doing);
 const Device& device_at(int index);
+
+void* driver_address(const char* name);
+
+// Looked up at run time, so that the library loads where there is no driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  return reinterpret_cast<Function*>(driver_address(name));
+}
 
 struct Launch {
   dim3 blocks;
@@ -42,7 +51,8 @@ class Queue {
 
   const Device& device_;
   int index_;
-  int previous_index_ = 0;
+  CUcontext previous_ = nullptr;
+  decltype(&cuCtxSetCurrent) set_context_ = nullptr;
   cudaStream_t stream_;
 };
 

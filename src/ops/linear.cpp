@@ -45,6 +45,13 @@ void check_product_shape(const char* name, const fourge_tensor& t, const fourge_
 void check_results(const fourge_linear_args& args) {
   const fourge_tensor& out = args.out.tensor;
   check_product_shape("out", out, args, args.gate.enabled != 0 ? args.w.rows / 2 : args.w.rows);
+  // Tiles are written while others still read x.
+  const auto overwrites_x = [&](const fourge_tensor& t) {
+    return !is_absent(t) && !is_empty(t) && !is_empty(args.x) && t.data == args.x.data;
+  };
+  require(!overwrites_x(out) && !overwrites_x(args.preactivation),
+          overwrites_x(out) ? "out" : "preactivation",
+          " is at the address of x, but must not share its memory");
   if (!is_absent(args.preactivation)) {
     require(args.gate.enabled != 0, "preactivation is given, but only a gated product has one");
     check_plain_output("preactivation", args.preactivation);

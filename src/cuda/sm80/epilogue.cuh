@@ -75,7 +75,10 @@ class Epilogue {
       for (int team = 0; team < teams; ++team) total += sum[team * (Config::kTeamBytes / 4)];
     }
     total *= global_scale(product_.x, tile_.batch, tile_.token + token);
-    return fmaf(total, affine_.scale() * product_.alpha, affine_.bias(product_.bias.type));
+    // A fixed window is undone together with the global scale, which may cancel it before it overflows.
+    using Policy = Windows<typename Config::Format, typename Config::Element>;
+    const float window = Policy::kMoves ? 1 : power_of_two(Policy::exponent(0));
+    return fmaf(total, affine_.scale() * window * product_.alpha, affine_.bias(product_.bias.type));
   }
 
   // With a gate, the result is in the gate's thread.

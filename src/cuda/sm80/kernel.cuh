@@ -60,7 +60,7 @@ class WarpProduct {
 
   FOURGE_DEVICE void leave_sums() const {
     for_each_row([&](int group, int half) {
-      const float factor = windows_[group][half].restore(1);
+      const float factor = Window::Policy::kMoves ? windows_[group][half].restore(1) : 1;
       const int row = (own_group() + group) * 16 + half * 8 + quad_index();
 #pragma unroll
       for (int i = 0; i < 2 * Config::kTokenGroups; ++i) {

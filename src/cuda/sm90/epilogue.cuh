@@ -92,11 +92,25 @@ class Epilogue {
         gate(values, results);
         output_.store(at, results);
       } else {
-        activate<QuickSigmoid>(product.activation, values);
+        with_function([&](auto function) {
+#pragma unroll
+          for (float& value : values) value = function(value);
+        });
         output_.store(at, values);
       }
       output_.flush(at, gated);
     }
+  }
+
+  // In w4a4 the next product rounds these results to 4 bits, where a small error would flip codes.
+  template <class Body>
+  FOURGE_DEVICE void with_function(const Body& body) const {
+    const Product& product = parameters_.product;
+    if (Config::Element::kBytes == 2 && !Config::kDense && product.precision == FOURGE_PRECISION_W4A4) {
+      if (product.activation == FOURGE_GELU_TANH) return body(GeluTanh<AccurateSigmoid>{});
+      if (product.activation == FOURGE_SILU) return body(Silu<AccurateSigmoid>{0.5F * product.gate.alpha});
+    }
+    with_activation<QuickSigmoid>(product.activation, body, product.gate.alpha);
   }
 
   FOURGE_DEVICE void gate(const float (&values)[kPart], float (&results)[kPart / 2]) const {
@@ -107,7 +121,7 @@ class Epilogue {
         results[i] =
             apply_gate(product.gate, function, values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]);
     };
-    with_activation<QuickSigmoid>(product.activation, apply, product.gate.alpha);
+    with_function(apply);
   }
 
   FOURGE_DEVICE void store_preactivation(Place at, int first_row, const int (&rows)[2],

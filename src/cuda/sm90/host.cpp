@@ -10,16 +10,6 @@
 namespace fourge::gpu::sm90 {
 namespace {
 
-// Looked up at run time, so that the library loads where there is no driver.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  constexpr int kSinceVersion = 12000;
-  void* function = nullptr;
-  check(
-      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kSinceVersion, cudaEnableDefault),
-      "looking up the driver");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 struct ByteLayout {
   int64_t row, row_stride, batch_stride;
 };
@@ -38,7 +28,7 @@ ByteLayout bytes_of(const fourge_tensor& t) {
 }  // namespace
 
 CUtensorMap map_lines(const fourge_tensor& tensor, int box_rows, int line_bytes) {
-  static const auto encode = find_encoder();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const ByteLayout bytes = bytes_of(tensor);
   const auto count = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const std::array sizes = {count(bytes.row), count(tensor.rows), count(tensor.batches)};

@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     consume<Config>(parameters, shared);
   }
   // The other block may still be releasing stages here.
-  if constexpr (Config::kCluster > 1) synchronize_cluster();
+  if constexpr (Config::kCluster > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
 }
 
 }  // namespace fourge::gpu::sm90

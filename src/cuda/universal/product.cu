@@ -163,7 +163,7 @@ FOURGE_DEVICE void finish_tile(const Product& product, Place corner, const Share
     const int slot = pair + threadIdx.x % 2 * kRun;
     const Place at{corner.batch, row, corner.column + slot};
     Run run = z_from(slot);
-    activate_run<AccurateSigmoid>(product, at, run, z_from(slot | kTile / 2), valid);
+    activate_run(product, at, run, z_from(slot | kTile / 2), valid);
     finisher.store(at, run, valid);
   }
   finisher.end();

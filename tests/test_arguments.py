@@ -22,6 +22,17 @@ def with_byte(scales, byte):
 
 REFUSALS = {
     "linear: x has 48 columns, but w is [32, 64]": lambda t: linear(t.x[:, :48], t.w),
+    "linear: x is a NoneType, but must be a tensor": lambda t: linear(None, t.w),
+    "linear: x has the type list, but must be Tensor": lambda t: linear([1.0] * 64, t.w),
+    "linear: bias has the type QTensor, but must be Tensor": lambda t: linear(t.x, t.w, t.q),
+    "linear: activation has the type function": lambda t: linear(t.x, t.w, activation=lambda v: v),
+    "linear: amax has the type float, but must be Tensor": lambda t: linear(t.x, t.w, amax=1.0, out=t.y),
+    "linear: out_dtype has the type str, but must be torch.dtype": lambda t: linear(t.x, t.w, out_dtype="f"),
+    "gated_linear: w is a NoneType": lambda t: gated_linear(t.x, None, return_preactivation=True),
+    "norm: weight has the type tuple, but must be Tensor": lambda t: layer_norm(t.x, (64,)),
+    "from_parts: scales is a list, but must be a tensor": lambda t: from_parts(t.codes, [0x38]),
+    "from_float: weight is a Linear": lambda t: fourge.nn.Linear.from_float(torch.nn.Linear(64, 64)),
+    "cat: tensors is a QTensor, but must be a list": lambda t: cat(t.w),
     "linear: x is Double, but must be bf16, fp16 or fp32": lambda t: linear(t.x.double(), t.w),
     "linear: x is [], but needs at least one dimension": lambda t: linear(t.x[0, 0], t.w),
     "linear: x is [2, 64], but a stack has three dimensions": lambda t: linear(t.x, t.stack),

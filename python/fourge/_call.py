@@ -10,6 +10,12 @@ from torch.compiler import is_dynamo_compiling
 
 # "linear: ..." is a bad argument; any other failure reads "linear failed: ...".
 _REFUSAL = re.compile(r"[a-z_]+: ")
+# PyTorch's own refusal of an argument that does not fit the operator's schema.
+_WRONG_TYPE = re.compile(
+    r"fourge::(?:fused_|plan_)?(?P<operation>\w+?)(?:_writing|_quantized|_into)?\(\) Expected a value of "
+    r"type '(?:Optional\[)?(?P<wanted>\w+)\]?' for argument '(?P<name>\w+)' "
+    r"but instead found type '(?P<found>\w+)"
+)
 
 
 # torch.compile traces backward while it compiles forward. An operator delays the error until it runs.
@@ -53,4 +59,10 @@ def call(operator: Any, *arguments: Any) -> Any:
         # The stable ABI has no ValueError, and newer PyTorch turns std::invalid_argument into this.
         if _REFUSAL.match(str(error)):
             raise ValueError(str(error)) from None
+        if wrong := _WRONG_TYPE.match(str(error)):
+            # A schema holds a dtype as an int.
+            wanted = "torch.dtype" if wrong["name"].endswith("dtype") else wrong["wanted"]
+            raise ValueError(
+                f"{wrong['operation']}: {wrong['name']} has the type {wrong['found']}, but must be {wanted}"
+            ) from None
         raise

@@ -21,6 +21,14 @@ def gate_arguments(
     return True, interleave, up_first, math.inf if clamp is None else clamp, gate_alpha, up_offset
 
 
+def _check_operands(operation: str, x: object, w: object) -> None:
+    for name, operand in (("x", x), ("w", w)):
+        if not isinstance(operand, (Tensor, QTensor)):
+            raise ValueError(
+                f"{operation}: {name} is a {type(operand).__name__}, but must be a tensor or a QTensor"
+            )
+
+
 def _cast(operand: Tensor | QTensor, dtype: torch.dtype) -> Tensor | QTensor:
     return operand.to(dtype) if isinstance(operand, Tensor) and operand.dtype in _AUTOCAST_INPUTS else operand
 
@@ -34,6 +42,7 @@ def new_preactivation(
     x: Tensor | QTensor, w: Tensor | QTensor, out_dtype: torch.dtype | None, out: Tensor | QTensor | None
 ) -> Tensor:
     """Room for Z, in the output type."""
+    _check_operands("gated_linear", x, w)
     dtype = out.dtype if isinstance(out, Tensor) else out_dtype or _autocast_dtype(w)
     dtype = dtype or (x.dtype if isinstance(x, Tensor) else torch.bfloat16)
     return torch.empty((*x.shape[:-1], _weight_rows(w)[0]), dtype=dtype, device=x.device)
@@ -62,6 +71,7 @@ def product_arguments(
     """For the fused operators. After `preactivation_out` come `linear`'s own parameters."""
     gated = gate[0]
     operation = "gated_linear" if gated else "linear"
+    _check_operands(operation, x, w)
     if isinstance(out, Tensor) and out_dtype not in (None, out.dtype):
         raise ValueError(f"{operation}: out is {out.dtype}, but out_dtype is {out_dtype}")
     if torch._C._is_any_autocast_enabled() and (dtype := _autocast_dtype(w)):

@@ -59,7 +59,7 @@ def linear(
     if (
         input_scale is None and smooth is None and residual is None and residual_gate is None
         and out_format is None and out_scale is None and amax is None and out is None
-        and not torch._C._is_any_autocast_enabled()
+        and x is not None and not torch._C._is_any_autocast_enabled()
     ):  # fmt: skip
         operands = as_operand(x) + as_operand(w)
         return call(linear_op, *operands, bias, activation, alpha, precision, None, out_dtype, config)

@@ -58,6 +58,9 @@ class QTensor:
         """
         block = block_of("from_parts", format, block)
         check_element("from_parts", format, element)
+        for name, given in (("codes", codes), ("scales", codes if scales is None else scales)):
+            if not isinstance(given, Tensor):
+                raise ValueError(f"from_parts: {name} is a {type(given).__name__}, but must be a tensor")
         codes = adopted_codes(codes, format, element, high_nibble_first)
         shape = [*codes.shape[:-1], columns_of(codes, format, block)]
         if block and shape[-1] % block:
@@ -245,9 +248,11 @@ def _narrow_columns(q: QTensor, start: int, length: int) -> QTensor:
 
 
 def _first_of_alike(operation: str, tensors: Sequence[QTensor]) -> QTensor:
+    if not isinstance(tensors, (list, tuple)):
+        raise ValueError(f"{operation}: tensors is a {type(tensors).__name__}, but must be a list or a tuple")
     if not tensors:
         raise ValueError(f"{operation}: tensors is empty, but needs at least one QTensor")
-    first = tensors[0]
+    first: QTensor = tensors[0]
     for index, q in enumerate(tensors):
         if not isinstance(q, QTensor):
             raise ValueError(f"{operation}: tensors[{index}] is a {type(q).__name__}, but must be a QTensor")

@@ -22,7 +22,7 @@ class Linear(nn.Module):
     """Computes activation(x @ qweight.T + bias) with `fourge.linear`, for inference.
 
     Args:
-        qweight: NVFP4 or MXFP4 weights, `[out_features, in_features]`. The layer shares their memory.
+        qweight: Quantized weights, `[out_features, in_features]`. The layer shares their memory.
         bias: `[out_features]`. Casting the layer casts only this.
         precision: "w4a16", "w4a8" or "w4a4".
         activation: One of `fourge.linear`'s, fused into the product.
@@ -72,6 +72,8 @@ class Linear(nn.Module):
         activation: str | None = None,
     ) -> Self:
         """Quantizes a plain `[out_features, in_features]` weight."""
+        if not isinstance(weight, Tensor):
+            raise ValueError(f"from_float: weight is a {type(weight).__name__}, but must be a tensor")
         qweight = quantize(_aligned(weight.detach()), format)
         return cls(qweight, bias, precision=precision, activation=activation, dtype=weight.dtype)
 

@@ -157,6 +157,14 @@ def test_bad_options_leave_the_model_alone(options):
     assert type(model[0]) is nn.Linear
 
 
+@pytest.mark.parametrize("options", [{"fuse": 1}, {"skip": [nn.Linear]}, {"skip": len}])
+def test_patterns_must_be_strings(options):
+    model = mlp()
+    with pytest.raises(ValueError, match=f"convert: {next(iter(options))} holds"):
+        fourge.convert(model, **options)
+    assert type(model[0]) is nn.Linear
+
+
 def test_a_lone_layer_is_refused_with_advice():
     with pytest.raises(ValueError, match="from_float"):
         fourge.convert(nn.Linear(64, 64))

@@ -17,6 +17,7 @@ def tokens(device):
     [
         (tiny_models.llama, 14, ["lm_head"]),
         (tiny_models.gpt2, 8, ["lm_head"]),
+        (tiny_models.falcon, 8, ["lm_head"]),
         (tiny_models.t5_encoder, 12, []),
     ],
 )
@@ -57,3 +58,29 @@ def test_compiles_as_one_graph(device):
     x = tokens(device)
     logits = torch.compile(model, fullgraph=True, backend="aot_eager")(x, use_cache=False).logits
     assert relative_error(logits, model(x).logits) < exact_bound(device)
+
+
+@pytest.mark.parametrize("format", ["fp8", "mxfp8"])
+@torch.no_grad()
+def test_8_bit_weights_meet_unrounded_activations(format):
+    model = tiny_models.llama()
+    report, twin = convert_with_twin(model, format, precision="w4a8")
+    assert list(report.fusion.fused.values()) == [
+        f"model.layers.{i}.post_attention_layernorm" for i in (0, 1)
+    ]
+    x = tokens("cpu")
+    assert relative_error(model(x).logits, twin(x).logits) < exact_bound("cpu")
+
+
+@torch.no_grad()
+def test_a_functional_call_never_ignores_its_weights():
+    model, other = tiny_models.llama(), tiny_models.llama()
+    fourge.convert(model)
+    fourge.convert(other, fuse=False)
+    x = tokens("cpu")
+    before = model(x).logits
+    with pytest.raises(RuntimeError, match="unfuse"):
+        torch.func.functional_call(model, other.state_dict(), (x,))
+    assert torch.equal(model(x).logits, before)
+    fourge.conversion.unfuse(model)
+    assert torch.equal(torch.func.functional_call(model, other.state_dict(), (x,)).logits, other(x).logits)

@@ -30,6 +30,11 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config).eval()
 
 
+def falcon():
+    config = transformers.FalconConfig(hidden_size=64, num_hidden_layers=2, num_attention_heads=4, **_COMMON)
+    return transformers.FalconForCausalLM(config).eval()
+
+
 def t5_encoder():
     config = transformers.T5Config(
         d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4, vocab_size=VOCABULARY

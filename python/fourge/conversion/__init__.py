@@ -76,7 +76,8 @@ def convert(
     block = Linear.from_float(
         torch.zeros(1, 32, device="cpu"), format=format, precision=precision
     ).qweight.block
-    patterns = as_patterns(skip)
+    patterns = as_patterns("convert: skip", skip)
+    to_fuse = None if isinstance(fuse, bool) else as_patterns("convert: fuse", fuse)
 
     index = ModuleIndex(model)
     report = ConversionReport(format, precision, bytes_before=weight_bytes(model))
@@ -89,6 +90,6 @@ def convert(
             report.converted.append(name)
     _leave_pytorch_fast_paths(model)
     if fuse:
-        report.fusion = fusion.fuse(model, None if fuse is True else fuse, norms=fuse_norms)
+        report.fusion = fusion.fuse(model, to_fuse, norms=fuse_norms)
     report.bytes_after = weight_bytes(model)
     return report

@@ -9,12 +9,16 @@ from fourge.conversion.module_index import ModuleIndex
 from fourge.nn import Linear
 
 _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+# transformers is optional and slow to import, so its classes are known by name.
+_DENSE_CLASSES = {
+    ("transformers.pytorch_utils", "Conv1D"),
+    ("transformers.models.falcon.modeling_falcon", "FalconLinear"),
+}
 
 
 def _dense_class(module: nn.Module) -> type[nn.Module] | None:
     for base in type(module).__mro__:
-        # transformers is optional and slow to import, so its class is known by name.
-        if base is nn.Linear or (base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+        if base is nn.Linear or (base.__module__, base.__name__) in _DENSE_CLASSES:
             return base
     return None
 
@@ -57,7 +61,7 @@ def _reason_in_weight(weight: torch.Tensor, block: int) -> str | None:
         return f"its weight is {weight.dtype}, not bf16, fp16 or fp32"
     if weight.dim() != 2 or weight.numel() == 0:
         return f"its weight has the shape {list(weight.shape)}"
-    if weight.shape[1] % block:
+    if block and weight.shape[1] % block:
         return f"its input width, {weight.shape[1]}, is no multiple of {block}"
     # The extremes show any NaN or infinity, where weight.isfinite() would take more memory than the codes.
     if not weight.is_meta and not (weight.amin().isfinite() and weight.amax().isfinite()):

@@ -106,7 +106,7 @@ def _chosen(model: nn.Module, only: str | Iterable[str] | None) -> list[tuple[st
     """Children before their parents."""
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    index, patterns = ModuleIndex(model), as_patterns(only)
+    index, patterns = ModuleIndex(model), as_patterns("only", only)
     named = reversed(list(model.named_modules()))
     return [(name, module) for name, module in named if only is None or index.first_match(name, patterns)]
 

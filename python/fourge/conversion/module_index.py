@@ -7,8 +7,14 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 
-def as_patterns(given: str | Iterable[str] | None) -> list[str]:
-    return [given] if isinstance(given, str) else list(given or ())
+def as_patterns(label: str, given: str | Iterable[str] | None) -> list[str]:
+    if given is None:
+        return []
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ValueError(f"{label} holds {pattern!r}, but must be patterns of module names, as strings")
+    return patterns
 
 
 class ModuleIndex:

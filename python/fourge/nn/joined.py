@@ -68,6 +68,15 @@ class JoinedHalf(Linear):
     _index: int
     _one_scale: bool
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Nothing would read such a tensor, as `torch.func.functional_call` sets them.
+        if name in ("codes", self._scales_name, "global_scale"):
+            raise RuntimeError(
+                f"cannot set {name} of a layer that is joined to another: "
+                "load a state, or call fourge.conversion.unfuse first"
+            )
+        super().__setattr__(name, value)
+
     def separate(self) -> None:
         """Makes this an ordinary layer again, in place."""
         alone = self._alone()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from fourge._shapes import EIGHT_BIT
 from fourge.norms import layer_norm, rms_norm
 from fourge.qtensor import QTensor
 
@@ -14,6 +15,8 @@ GPU_W4A8_TOKENS = 32
 
 
 def _operand_format(x: Tensor, weight: QTensor, precision: str) -> str | None:
+    if weight.format in EIGHT_BIT:  # `precision` applies only to 4-bit weights
+        return None
     if precision == "w4a8":
         return None if x.is_cuda and math.prod(x.shape[:-1]) < GPU_W4A8_TOKENS else "w4a8"
     return "nvfp4" if precision == "w4a4" and weight.format == "nvfp4" else None

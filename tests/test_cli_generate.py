@@ -78,6 +78,27 @@ def test_a_bad_request_gives_one_line(capsys, gpt2, arguments, message):
     assert out == err == ""
 
 
+@pytest.mark.parametrize(
+    ("change", "template", "message"),
+    [
+        (lambda model: None, "{{ raise_exception('no system') }}", "chat template failed: no system"),
+        (lambda model: model.resize_token_embeddings(40), None, "but the model has only 40"),
+        (lambda model: model.double(), None, "cannot quantize any layer of .*float64"),
+    ],
+)
+def test_a_model_that_cannot_run_gives_one_line(capsys, tmp_path, change, template, message):
+    model = tiny_models.llama()
+    change(model)
+    status = run_fourge(capsys, "generate", saved(tmp_path, model, template)).status
+    assert re.fullmatch(f"fourge: .*{message}.*", status)
+
+
+def test_a_tiny_temperature_takes_the_likeliest_token(capsys, gpt2):
+    options = ("--max-new-tokens", 4, "--temperature")
+    cold, greedy = (run_fourge(capsys, "generate", gpt2, *options, value).out for value in (1e-45, 0))
+    assert cold == greedy
+
+
 def test_a_truncated_file_gives_one_line(capsys, gpt2):
     os.truncate(gpt2 / "model.safetensors", 100)
     assert re.fullmatch("fourge: cannot load .*", run_fourge(capsys, "generate", gpt2).status)

@@ -8,7 +8,7 @@ from rich.console import Console
 
 import fourge
 from fourge.cli.device import DeviceOption, select_device
-from fourge.cli.errors import reported
+from fourge.cli.errors import CommandError, reported
 
 
 def generate(
@@ -38,6 +38,9 @@ def generate(
     with console.status("Quantizing"), reported(torch.OutOfMemoryError):
         # Converting first means that the GPU never holds the unquantized weights.
         report = fourge.convert(model, format=format, precision=precision)
+        if not report.converted:
+            reason = next(iter(report.skipped.values()), "it has no linear layer")
+            raise CommandError(f"cannot quantize any layer of {name!r}: {reason}")
         model.to(device)
     console.print(f"Quantized {len(report.converted)} layers to {format}\n", style="dim")
 

@@ -16,6 +16,7 @@ from fourge.cli.errors import CommandError, reported
 CHAT_PROMPT = "Give me three tips for sleeping well."
 TEXT_PROMPT = "The most surprising thing about the deep ocean is"
 REPETITION_PENALTY = 1.15  # small models soon go round in circles without one
+SMALLEST_TEMPERATURE = 1e-6  # below it sampling is as good as greedy, and dividing by it may overflow
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -66,11 +67,15 @@ def encode(config: Any, tokenizer: Any, prompt: str | None, max_new_tokens: int)
         prompt.encode()
     if is_chat:
         messages = [{"role": "user", "content": prompt}]
-        tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        with reported(Exception, context="the model's chat template failed"):  # a template is a program
+            tokens = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     else:
         tokens = tokenizer.encode(prompt)
     if not tokens:
         raise CommandError("the prompt is empty, or the model has no tokenizer")
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or sys.maxsize
+    if max(tokens) >= vocabulary:
+        raise CommandError(f"the tokenizer gave token {max(tokens)}, but the model has only {vocabulary}")
     context = getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
     if len(tokens) >= context:
         raise CommandError(f"the prompt has {len(tokens)} tokens, but the model's context holds {context}")
@@ -100,13 +105,14 @@ def stream(model: Any, tokenizer: Any, request: Request, temperature: float) -> 
     """Prints the text as it comes, and returns its speed in words."""
     printer = _TimedPrinter(tokenizer, skip_prompt=request.is_chat)
     tokens = torch.tensor([request.tokens], device=model.device)
+    samples = temperature >= SMALLEST_TEMPERATURE
     with torch.inference_mode():
         model.generate(
             tokens,
             attention_mask=torch.ones_like(tokens),
             max_new_tokens=request.max_new_tokens,
-            do_sample=temperature > 0,
-            temperature=temperature or None,
+            do_sample=samples,
+            temperature=temperature if samples else None,
             repetition_penalty=REPETITION_PENALTY,
             num_beams=1,
             streamer=printer,

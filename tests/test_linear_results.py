@@ -141,3 +141,22 @@ def test_out_with_uneven_rows_or_over_x(device):
     check_equal(fourge.linear(x, w, out=room[:, :50]), expected, "uneven rows")
     assert not room[:, 50].any()
     check_equal(fourge.linear(x, w, out=x), expected, "over x")
+
+
+def test_outputs_that_overlap_inputs(device):
+    a, b, w = gaussian(device, 64, 64), gaussian(device, 64, 64).flip(0), weights(device, 64, 64)
+    calls = {
+        "transposed x": lambda t, **out: fourge.layer_norm(t.T, **out),
+        "scale": lambda t, **out: fourge.layer_norm(b, scale=t[0], **out),
+        "transposed residual": lambda t, **out: fourge.linear(b, w, residual=t.T, **out),
+        "plain w": lambda t, **out: fourge.linear(b, t, **out),
+        "bias": lambda t, **out: fourge.linear(b, w, t[0], **out),
+    }
+    for name, call in calls.items():
+        shared = a.clone()
+        check_equal(call(shared, out=shared), call(a), name)
+    shared = a.clone()
+    check_equal(fourge.layer_norm(shared[:-1], out=shared[1:]), fourge.layer_norm(a[:-1]), "shifted x")
+    shared = a.clone()
+    fourge.gated_linear(shared, w, preactivation_out=shared)
+    check_equal(shared, fourge.gated_linear(a, w, return_preactivation=True)[1], "preactivation over x")

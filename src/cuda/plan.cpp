@@ -64,6 +64,19 @@ int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tens
                           (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
 }
 
+// Blocks that start while another kernel ends crowd onto the first SMs that it leaves, so each SM is
+// limited to its share. A small layer gains more from leaving room for the next kernel to start in.
+int least_shared_bytes_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
+  constexpr int64_t kSmallLayer = 20 << 20;  // weights
+  constexpr int kReserved = 1024;            // for each block, by the system
+  const KernelConfig& config = kConfigs.at(plan.config);
+  if (config.family != Family::kFew || device.capability < 90) return 0;
+  const int64_t blocks =
+      w.batches * ceil_div(plan.tokens, config.tokens) * round_up(w.rows, 128) / config.rows;
+  const int64_t most = ceil_div(blocks, device.sms) * (w.batches * w.rows * w.columns <= kSmallLayer ? 2 : 1);
+  return static_cast<int>((device.shared_bytes + kReserved) / (most + 1)) - kReserved + 128;
+}
+
 WorkspaceLayout layout_for(const Plan& plan, const fourge_linear_args& args) {
   const KernelConfig& config = kConfigs.at(plan.config);
   const fourge_tensor& w = args.w;
@@ -90,7 +103,7 @@ class Search {
 
   // `splits` is 0 for the best number.
   void consider(int config, bool rounds, int splits) {
-    Plan plan{route_to(config, args_, rounds), 0, {}, 0, false, {}};
+    Plan plan{route_to(config, args_, rounds), 0, {}, 0, 0, false, {}};
     const int most = most_splits(device_, kConfigs.at(config), args_.w);
     if (splits > 0) return offer(plan, smaller(splits, most));
     for (const int choice : {1, 2, 3, 4, 6, 8, 12, 16}) {
@@ -107,6 +120,7 @@ class Search {
            ", which is too large a result for one call");
     Plan plan = *best_;
     plan.prefetch_steps = prefetch_steps_for(device_, plan, args_.w);
+    plan.least_shared_bytes = least_shared_bytes_for(device_, plan, args_.w);
     plan.quantizes_after =
         kConfigs.at(plan.config).family == Family::kFew && !is_plain(args_.out.tensor.type);
     plan.workspace = layout_for(plan, args_);

@@ -14,9 +14,10 @@ struct WorkspaceLayout {
 };
 
 struct Plan : Route {
-  int splits;          // warps of a few-token block, or clusters that share a leftover wgmma tile
-  Schedule schedule;   // for wgmma
-  int prefetch_steps;  // of weights, brought into L2 while the kernel before is still running
+  int splits;              // warps of a few-token block, or clusters that share a leftover wgmma tile
+  Schedule schedule;       // for wgmma
+  int prefetch_steps;      // of weights, brought into L2 while the kernel before is still running
+  int least_shared_bytes;  // that a few-token block must take, to keep too many off one SM
   // A few-token block holds too few adjacent columns to quantize them, so a second launch does.
   bool quantizes_after;
   WorkspaceLayout workspace;

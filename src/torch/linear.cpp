@@ -125,7 +125,10 @@ class FusedProduct {
     args.preactivation = preactivation_.describe_output(call, stacked);
     if (amax_) args.amax = static_cast<float*>(checked_scalar(call, "amax", *amax_).data_ptr());
     args.out = result_.describe(call, sizes, stacked, product_.result_dtype());
-    result_.keep_apart_from(call, product_.x, args.out.tensor);
+    const Operands inputs = {&product_.x, &product_.w, &product_.bias, &smooth_, &residual_gate_};
+    result_.keep_apart(call, args.out.tensor, inputs, {&residual_});
+    keep_apart(call, preactivation_, args.preactivation, inputs, {});
+    keep_apart(call, preactivation_, args.preactivation, {&residual_}, {});
     return args;
   }
 

@@ -45,6 +45,9 @@ struct Norm {
     sum.check_sizes("x", sizes);
     args.sum = sum.describe_output(call, stacked);
     args.out = result.describe(call, sizes, stacked, dtype_of(x.data()));
+    const Operands terms = {&weight, &bias, &smooth, &scale, &shift, &scale_table, &shift_table};
+    result.keep_apart(call, args.out.tensor, terms, {&x, &residual});
+    keep_apart(call, sum, args.sum, terms, {&x, &residual});
     check(fourge_norm(call.context(), &args));
     call.finish();
     result.give(stack);

@@ -43,6 +43,11 @@ bool may_overlap(const Tensor& a, const Tensor& b) {
   return in_a.first <= in_b.last && in_b.first <= in_a.last;
 }
 
+bool same_elements(const Tensor& a, const Tensor& b) {
+  return a.data_ptr() == b.data_ptr() && dtype_of(a) == dtype_of(b) && a.sizes().equals(b.sizes()) &&
+         a.strides().equals(b.strides());
+}
+
 }  // namespace
 
 Tensor allocate_global_scale(const Call& call, const fourge_tensor& layout, bool stacked, bool per_row,
@@ -89,15 +94,29 @@ fourge_output Result::describe(Call& call, const Sizes& sizes, bool stacked, Dty
   return {tensor, rounding, 1};
 }
 
-void Result::keep_apart_from(Call& call, const Operand& input, fourge_tensor& described) const {
-  const Tensor& out = out_.data();
-  const bool is_direct = !is_new_ && described.data == out.data_ptr();
-  if (!is_direct || !may_overlap(out, input.data())) return;
-  require(!out_.is_quantized(), "out shares memory with ", input.name(), ", but a quantized out must not");
+void keep_apart(Call& call, const Operand& output, fourge_tensor& described, Operands inputs,
+                Operands in_place) {
+  if (!output.is_given() || described.data != output.data().data_ptr()) return;
+  const Tensor& out = output.data();
+  const auto overlaps = [&](const Operand* input) {
+    return input->is_given() && may_overlap(out, input->data());
+  };
+  const Operand* clash = nullptr;
+  for (const Operand* input : inputs) clash = clash == nullptr && overlaps(input) ? input : clash;
+  for (const Operand* input : in_place) {
+    if (clash == nullptr && overlaps(input) && !same_elements(out, input->data())) clash = input;
+  }
+  if (clash == nullptr) return;
+  require(!output.is_quantized(), output.name(), " shares memory with ", clash->name(),
+          ", but a quantized out must not");
   const int64_t batches = described.batches;
   described =
       fourge_matrix(described.type, described.rows, described.columns, call.stand_in_for(out, dtype_of(out)));
   described.batches = batches;
+}
+
+void Result::keep_apart(Call& call, fourge_tensor& described, Operands inputs, Operands in_place) const {
+  if (!is_new_) binding::keep_apart(call, out_, described, inputs, in_place);
 }
 
 void Result::give(Stack& stack) const {

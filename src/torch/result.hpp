@@ -14,6 +14,13 @@ namespace fourge::binding {
 Tensor allocate_global_scale(const Call& call, const fourge_tensor& layout, bool stacked, bool per_row,
                              bool given);
 
+using Operands = std::initializer_list<const Operand*>;
+
+// Sends a plain output through other memory if it may share some with an input, and refuses a quantized
+// one. It may be exactly one of the `in_place` inputs, whose elements are each read before being written.
+void keep_apart(Call& call, const Operand& output, fourge_tensor& described, Operands inputs,
+                Operands in_place);
+
 class Result {
  public:
   explicit Result(Stack& stack)
@@ -27,8 +34,7 @@ class Result {
 
   // Allocates the result, or checks `out`. A quantized result is rounded to `dtype` first.
   fourge_output describe(Call& call, const Sizes& sizes, bool stacked, Dtype dtype);
-  // Sends a plain result through other memory if `out` shares some with an input that is read many times.
-  void keep_apart_from(Call& call, const Operand& input, fourge_tensor& described) const;
+  void keep_apart(Call& call, fourge_tensor& described, Operands inputs, Operands in_place) const;
   void give(Stack& stack) const;
 
  private:

@@ -11,7 +11,7 @@ from fourge.norms import layer_norm, rms_norm
 from fourge.qtensor import QTensor
 
 # A GPU multiplies fewer tokens as they are, which is exact and faster than from 8 bits.
-GPU_W4A8_TOKENS = 32
+GPU_W4A8_TOKENS = 9
 
 
 def _operand_format(x: Tensor, weight: QTensor, precision: str) -> str | None:

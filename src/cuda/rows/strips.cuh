@@ -53,6 +53,7 @@ struct StripJob {
 template <class Transform, class Writer>
 __global__ void __launch_bounds__(Transform::kMaxThreads, 1)
     strip_kernel(const __grid_constant__ StripJob<Transform, Writer> job) {
+  warm_constants(job);
   const fourge_tensor& x = job.transform.x;
   const uint32_t rows = x.rows;
   const uint32_t in_group = blockIdx.x % job.strips_per_group * job.strip_rows;

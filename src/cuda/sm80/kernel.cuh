@@ -181,8 +181,11 @@ void launch_product(const Queue& queue, const Plan& plan, const Product& product
     using Kernel = Config<Index, Format, ElementOf<Operand>>;
     const int row_tiles = Kernel::row_tiles(product);
     const int token_tiles = ceil_div(product.x.rows, Kernel::kTokens);
-    const Launch shape{dim3(row_tiles * token_tiles * product.w.batches),
-                       plan.splits * Kernel::kRowWarps * kWarp, plan.splits * Kernel::kTeamBytes};
+    const int blocks = static_cast<int>(product.w.batches) * row_tiles * token_tiles;
+    const int shared_bytes =
+        larger(plan.splits * Kernel::kTeamBytes,
+               plan.least_shared_bytes - static_cast<int>(sizeof(typename WarpProduct<Kernel>::Table)));
+    const Launch shape{dim3(blocks), plan.splits * Kernel::kRowWarps * kWarp, shared_bytes};
     queue.launch(product_kernel<Kernel>, shape, {product, row_tiles, token_tiles});
   });
 }

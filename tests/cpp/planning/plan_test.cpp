@@ -75,6 +75,12 @@ TEST(Plan, GivesEachRowOfAFewTokenTileAThread) {
   }
 }
 
+TEST(Plan, LetsNoSmTakeMoreThanItsShareOfFewTokenBlocks) {
+  fourge_linear_args args = call(1, 28672, 4096);
+  args.config = "few2x32:1";  // 896 blocks
+  EXPECT_EQ(228 * 1024 / (plan_product(kH100, args).least_shared_bytes + 1024), 7);
+}
+
 TEST(Plan, RefusesABadConfig) {
   for (const char* config : {"wgmma64:", "wgmma64:0", "wgmma64:2x", "wgmma64:99999999999"}) {
     fourge_linear_args args = call(64, 64, 64);

@@ -69,12 +69,12 @@ def test_equals_the_staged_calls(device, precision):
     assert relative_error(mlp(x), staged) < 2**-8
 
 
-@pytest.mark.parametrize("tokens", [31, 32])
+@pytest.mark.parametrize("tokens", [8, 9])
 @torch.no_grad()
 def test_the_norm_writes_eight_bits_unless_a_gpu_has_few_tokens(device, tokens):
     mlp, x = make(True, device, "w4a8"), torch.randn(1, tokens, WIDTH, device=device)
     operand = Norm.of_pytorch(mlp.norm).operand(mlp.norm, x, None, None, mlp.up.qweight, "w4a8")
-    assert isinstance(operand, fourge.QTensor) == (device == "cpu" or tokens == 32)
+    assert isinstance(operand, fourge.QTensor) == (device == "cpu" or tokens == 9)
 
 
 @pytest.mark.parametrize("gated", [False, True])

@@ -35,16 +35,6 @@ FOURGE_DEVICE void let_next_kernel_start() {
 #endif
 }
 
-// A kernel's first use of each line of its parameters misses the constant cache, which costs less now
-// than in its epilogue.
-template <class Parameters>
-FOURGE_DEVICE void warm_constants(const Parameters& parameters) {
-  constexpr int kLineWords = 16;
-  if (threadIdx.x >= ceil_div(sizeof(Parameters), 4 * kLineWords)) return;
-  const uint32_t word = reinterpret_cast<const uint32_t*>(&parameters)[threadIdx.x * kLineWords];
-  if (word == 0x7FC0FFEE) __nanosleep(0);  // any use that the compiler cannot drop
-}
-
 // The address and the size are multiples of 16.
 FOURGE_DEVICE void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900

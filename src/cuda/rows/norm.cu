@@ -84,10 +84,7 @@ struct HeldNorm : Norm {
 
   using Norm::Norm;
 
-  FOURGE_DEVICE void prefetch(Place first) const {
-    if (HasResidual && threadIdx.x == 0) prefetch_row(residual, first);
-    modulation.prefetch(first);
-  }
+  FOURGE_DEVICE void prefetch(Place first) const { modulation.prefetch(first); }
 
   [[nodiscard]] FOURGE_DEVICE Affine columns(Place first) const { return modulation.affine(first); }
 

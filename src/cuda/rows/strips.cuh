@@ -4,7 +4,7 @@
 // A Transform has:
 //   kMaxThreads                          which sets its registers, and so the threads that an SM holds
 //   x                                    the plain tensor whose rows these are
-//   prefetch(first)
+//   prefetch(first)                      called by the first strip of each group
 //   columns(first)                       what a thread keeps for the whole strip
 //   apply(at, run, columns, reducer)     called by the whole block, with runs of x
 #pragma once
@@ -53,7 +53,6 @@ struct StripJob {
 template <class Transform, class Writer>
 __global__ void __launch_bounds__(Transform::kMaxThreads, 1)
     strip_kernel(const __grid_constant__ StripJob<Transform, Writer> job) {
-  warm_constants(job);
   const fourge_tensor& x = job.transform.x;
   const uint32_t rows = x.rows;
   const uint32_t in_group = blockIdx.x % job.strips_per_group * job.strip_rows;
@@ -61,8 +60,7 @@ __global__ void __launch_bounds__(Transform::kMaxThreads, 1)
   Place at{static_cast<int>(start / rows), static_cast<int>(start % rows),
            static_cast<int>(threadIdx.x) * kRun};
   const int last = at.row + min(job.strip_rows, job.group_rows - in_group) - 1;
-  if (threadIdx.x == 0) prefetch_row(x, at);
-  job.transform.prefetch(at);
+  if (in_group == 0) job.transform.prefetch(at);
   BlockReducer reducer;
   let_next_kernel_start();
   wait_for_earlier_kernels();

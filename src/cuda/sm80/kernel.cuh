@@ -162,7 +162,6 @@ __global__ void __maxnreg__(Config::kRegisters)
 
   table.fill(blockDim.x);
   WarpProduct<Config> warp(product, tile, steps, table, memory + steps.first * (Config::kTeamBytes / 4));
-  warm_constants(parameters);
   __syncthreads();
   wait_for_earlier_kernels();
   let_next_kernel_start();

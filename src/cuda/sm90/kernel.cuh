@@ -11,7 +11,6 @@ namespace fourge::gpu::sm90 {
 template <class Config>
 FOURGE_DEVICE void consume(const Parameters& parameters, typename Config::Shared& shared) {
   if (threadIdx.x == kConsumerThreads - 1) prefetch_weights<Config>(parameters);
-  warm_constants(parameters);
   __syncwarp();
   shared.table.fill(kConsumerThreads);
   MainLoop<Config> loop(parameters.product, shared);

@@ -54,7 +54,8 @@ FOURGE_INLINE int64_t scale_bytes_per_matrix(const fourge_tensor& t) {
 FOURGE_INLINE uint8_t* row_scales(const fourge_tensor& t, int64_t batch, int64_t row) {
   const uint32_t band =
       narrow(batch) * ceil_div(narrow(t.rows), ScaleTile::kRows) + narrow(row) / ScaleTile::kRows;
-  return t.scales + uint64_t{band} * (narrow(scale_tiles_per_row(t)) * ScaleTile::kBytes) +
+  const uint32_t band_bytes = narrow(scale_tiles_per_row(t)) * ScaleTile::kBytes;
+  return t.scales + uint64_t{band} * band_bytes +
          ScaleTile::row_offset(static_cast<int>(narrow(row) % ScaleTile::kRows));
 }
 

@@ -212,6 +212,92 @@ FOURGE_API fourge_status fourge_linear(const fourge_context* context, const four
 /* The name of a device's index-th kernel, or NULL past the last. */
 FOURGE_API const char* fourge_linear_config(int32_t device, int32_t index);
 
+/* ---- Mixture of experts ---- */
+
+enum { FOURGE_MOST_EXPERTS = 1024, FOURGE_MOST_EXPERTS_PER_TOKEN = 32, FOURGE_NO_EXPERT = -1 };
+
+/* The k experts of each of T tokens. A (token, slot) pair has the index token * k + slot. */
+typedef struct fourge_routing {
+  fourge_tensor weights; /* plain, [T, k] */
+  void* ids;             /* dense, [T, k] */
+  int32_t id_bytes;      /* 4 or 8 */
+} fourge_routing;
+
+typedef enum fourge_scoring { FOURGE_SOFTMAX = 0, FOURGE_SIGMOID } fourge_scoring;
+
+/* Takes each token's k experts with the largest score + bias, the best first, and the lower id first
+ * among equals. Their weights are their scores, without the bias. It needs no workspace. */
+typedef struct fourge_route_args {
+  fourge_tensor logits; /* plain, [T, E] */
+  fourge_tensor bias;   /* optional: one row */
+  fourge_routing out;
+  fourge_scoring scoring;
+  int32_t groups;       /* equal, contiguous ranges of experts */
+  int32_t top_groups;   /* how many of them a token may use */
+  int32_t group_voters; /* a group counts as the sum of its 1 or 2 largest score + bias */
+  int32_t renormalize;  /* makes a token's weights add up to 1 */
+  float scale;          /* then multiplies them */
+} fourge_route_args;
+
+/* No tensors, softmax, one group with two voters, no renormalisation, scale 1. */
+FOURGE_API fourge_route_args fourge_route_defaults(void);
+FOURGE_API fourge_status fourge_route(const fourge_context* context, const fourge_route_args* args);
+
+/* One projection of every expert. */
+typedef struct fourge_experts {
+  fourge_tensor w;          /* NVFP4 or MXFP4, [E, N, K] */
+  fourge_tensor bias;       /* optional: [1 or E, 1, N] */
+  const float* input_scale; /* optional: the global scale of its input in w4a4; zero means dynamic */
+  fourge_scope input_scope; /* FOURGE_PER_TENSOR for one input scale, or FOURGE_PER_BATCH for E */
+} fourge_experts;
+
+/* out[t] = residual[t] + the sum over slots of weight * (down[e] . h + down.bias[e]), where e is the
+ * slot's id and h = activation(up[e] . x[t] + up.bias[e]), gated or not, rounded to the type of x (bf16
+ * if x is quantized). FOURGE_NO_EXPERT is skipped. Any other id outside the stack is refused on the
+ * CPU; on a GPU it makes its token's output NaN. */
+typedef struct fourge_moe_args {
+  fourge_tensor x;     /* [T, H]; a quantized x is multiplied as it stands */
+  fourge_experts up;   /* [E, 2I, H] with a gate, else [E, I, H] */
+  fourge_experts down; /* [E, N, I] */
+  fourge_routing routing;
+  fourge_tensor out;      /* plain, [T, N]; must not overlap x */
+  fourge_tensor residual; /* optional, such as a shared expert's result: shaped like out; it may be out */
+  fourge_activation activation;
+  fourge_gate gate;
+  fourge_precision precision;
+  /* The weights multiply x instead. In w4a4 that product is rounded to the type of x, then quantized. */
+  int32_t weights_on_input;
+  int32_t* expert_counts; /* optional, [E]: each grows by the number of pairs that its expert received */
+  const char* config;     /* optional: forces a kernel that fourge_moe_config names */
+} fourge_moe_args;
+
+/* The second half alone, with h = activation(gate) * up rounded once to the type of gate. Without `up`,
+ * `gate` is h; if it is quantized, it is multiplied as it stands, and by down.input_scale. */
+typedef struct fourge_moe_down_args {
+  fourge_tensor gate; /* [T, k, I], or [T * k, I] in one batch */
+  fourge_tensor up;   /* optional, for a plain gate: its shape and type */
+  fourge_experts down;
+  fourge_routing routing;
+  fourge_tensor out;
+  fourge_activation activation;
+  fourge_precision precision;
+  const char* config;
+} fourge_moe_down_args;
+
+/* No tensors, SiLU with a gate in two halves, w4a16. */
+FOURGE_API fourge_moe_args fourge_moe_defaults(void);
+FOURGE_API fourge_moe_down_args fourge_moe_down_defaults(void);
+
+/* A plan depends on shapes and options, never on the ids. */
+FOURGE_API fourge_status fourge_moe_plan(const fourge_context* context, const fourge_moe_args* args,
+                                         fourge_plan* plan);
+FOURGE_API fourge_status fourge_moe(const fourge_context* context, const fourge_moe_args* args);
+FOURGE_API fourge_status fourge_moe_down_plan(const fourge_context* context, const fourge_moe_down_args* args,
+                                              fourge_plan* plan);
+FOURGE_API fourge_status fourge_moe_down(const fourge_context* context, const fourge_moe_down_args* args);
+
+FOURGE_API const char* fourge_moe_config(int32_t device, int32_t index);
+
 #ifdef __cplusplus
 }
 #endif

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "format/moe.hpp"
 #include "fourge/fourge.h"
 
 namespace fourge {
@@ -37,6 +38,13 @@ class Backend {
                                                 const fourge_linear_args& args) const = 0;
   // The context holds the workspace that plan_linear() asked for.
   virtual void linear(const fourge_context& context, const fourge_linear_args& args) const = 0;
+
+  virtual void route(const fourge_context& context, const fourge_route_args& args) const = 0;
+
+  // As for linear, but never called without tokens; k, H, I and N may be 0. On the CPU the ids are checked.
+  [[nodiscard]] virtual std::span<const char* const> moe_configs(int device) const = 0;
+  [[nodiscard]] virtual fourge_plan plan_moe(const fourge_context& context, const MoeCall& call) const = 0;
+  virtual void moe(const fourge_context& context, const MoeCall& call) const = 0;
 };
 
 namespace cpu {

@@ -1,4 +1,4 @@
-add_library(fourge_planning OBJECT cost.cpp plan.cpp routes.cpp)
+add_library(fourge_planning OBJECT cost.cpp plan.cpp routes.cpp moe/cost.cpp moe/input.cpp moe/plan.cpp)
 target_link_libraries(fourge_planning PRIVATE fourge_settings)
 
 if(NOT FOURGE_GENERAL_ARCHITECTURES)
@@ -15,12 +15,15 @@ function(fourge_add_kernels name architectures)
   target_link_libraries(fourge PRIVATE ${name})
 endfunction()
 
-fourge_add_kernels(fourge_general "${FOURGE_GENERAL_ARCHITECTURES}" rows/norm.cu rows/quantize.cu universal/product.cu rows/scales.cu sm80/bf16.cu sm80/fp16.cu)
+fourge_add_kernels(fourge_general "${FOURGE_GENERAL_ARCHITECTURES}"
+  rows/norm.cu rows/quantize.cu universal/product.cu rows/scales.cu sm80/bf16.cu sm80/fp16.cu
+  sm80/moe_bf16.cu sm80/moe_fp16.cu moe/combine.cu moe/dispatch.cu route.cu)
 if(FOURGE_HOPPER)
-  fourge_add_kernels(fourge_hopper 90a-real sm90/bf16.cu sm90/fp16.cu sm90/fp8.cu sm90/host.cpp)
+  fourge_add_kernels(fourge_hopper 90a-real sm90/bf16.cu sm90/fp16.cu sm90/fp8.cu sm90/host.cpp
+    sm90/grouped/bf16.cu sm90/grouped/fp16.cu sm90/grouped/fp8.cu)
 endif()
 
-target_sources(fourge PRIVATE backend.cpp runtime.cpp)
+target_sources(fourge PRIVATE backend.cpp runtime.cpp moe/moe.cpp)
 target_link_libraries(fourge PRIVATE fourge_planning)
 target_compile_definitions(fourge PRIVATE FOURGE_HOPPER=$<BOOL:${FOURGE_HOPPER}>)
 # Static, so that the library loads on a machine with no toolkit or driver.

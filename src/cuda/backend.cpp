@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include "cuda/moe/moe.hpp"
+#include "cuda/moe/plan.hpp"
+#include "cuda/route.hpp"
 #include "cuda/rows/rows.hpp"
 #include "cuda/sm80/product.hpp"
 #include "cuda/sm90/product.hpp"
@@ -33,18 +36,30 @@ fourge_tensor operand_for(const Plan& plan, const fourge_tensor& x, char* worksp
 }
 
 void launch_product(const Queue& queue, const Plan& plan, const Product& product,
-                    [[maybe_unused]] char* workspace) {
+                    char* workspace) {
   const bool bf16 = plan.operand == FOURGE_BF16;
   const Family family = kConfigs.at(plan.config).family;
   if (family == Family::kUniversal) {
     universal::launch_product(queue, product);
   } else if (family != Family::kWgmma) {
-    (bf16 ? sm80::launch_product<FOURGE_BF16> : sm80::launch_product<FOURGE_FP16>)(queue, plan, product);
+    (bf16 ? sm80::launch_product<FOURGE_BF16> : sm80::launch_product<FOURGE_FP16>)(queue, plan, product, workspace);
   } else if constexpr (FOURGE_HOPPER != 0) {
     const auto sixteen_bit = bf16 ? sm90::launch_product<FOURGE_BF16> : sm90::launch_product<FOURGE_FP16>;
     (element_bytes(plan.operand) == 1 ? sm90::launch_product<FOURGE_FP8> : sixteen_bit)(queue, plan, product,
                                                                                         workspace);
   }
+}
+
+// The kernels that a device may lack come last.
+template <const auto& Configs>
+std::span<const char* const> names_in(int device) {
+  static constexpr auto kNames = [] {
+    std::array<const char*, Configs.size()> names{};
+    std::ranges::transform(Configs, names.begin(), &KernelConfig::name);
+    return names;
+  }();
+  const auto available = [&](const KernelConfig& config) { return is_available(device_at(device), config); };
+  return std::span(kNames).first(std::ranges::count_if(Configs, available));
 }
 
 class GpuBackend final : public Backend {
@@ -74,18 +89,7 @@ class GpuBackend final : public Backend {
     gpu::norm(Queue(context), args);
   }
 
-  // The kernels that a device may lack come last.
-  [[nodiscard]] std::span<const char* const> linear_configs(int device) const override {
-    static constexpr auto kNames = [] {
-      std::array<const char*, kConfigs.size()> names{};
-      std::ranges::transform(kConfigs, names.begin(), &KernelConfig::name);
-      return names;
-    }();
-    const auto available = [&](const KernelConfig& config) {
-      return is_available(device_at(device), config);
-    };
-    return std::span(kNames).first(std::ranges::count_if(kConfigs, available));
-  }
+  [[nodiscard]] std::span<const char* const> linear_configs(int device) const override { return names_in<kConfigs>(device); }
 
   [[nodiscard]] fourge_plan plan_linear(const fourge_context& context,
                                         const fourge_linear_args& args) const override {
@@ -99,15 +103,20 @@ class GpuBackend final : public Backend {
     Product product{args, plan.preparation == Preparation::kSplit};
     product.x = operand_for(plan, args.x, workspace);
     product.w = without_stray_scale(args.w);
-    const fourge_tensor& out = args.out.tensor;
-    if (plan.quantizes_after) {
-      product.out.tensor =
-          fourge_matrix(args.out.rounding, out.rows, out.columns, workspace + plan.workspace.result);
-      product.out.tensor.batches = out.batches;
-    }
     prepare_operand(queue, plan.preparation, args, product.x);
     launch_product(queue, plan, product, workspace);
-    if (plan.quantizes_after) gpu::quantize(queue, {product.out.tensor, out, args.out.global_scale_given});
+  }
+
+  void route(const fourge_context& context, const fourge_route_args& args) const override { gpu::route(Queue(context), args); }
+
+  [[nodiscard]] std::span<const char* const> moe_configs(int device) const override { return names_in<kMoeConfigs>(device); }
+
+  [[nodiscard]] fourge_plan plan_moe(const fourge_context& context, const MoeCall& call) const override {
+    return describe(gpu::plan_moe(device_at(context.device), call));
+  }
+
+  void moe(const fourge_context& context, const MoeCall& call) const override {
+    gpu::moe(Queue(context), call, static_cast<char*>(context.workspace));
   }
 };
 

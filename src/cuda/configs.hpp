@@ -6,8 +6,8 @@
 namespace fourge::gpu {
 
 // kUniversal takes any operands, as TF32. kFew and kGeneral are one mma.sync kernel, whose warps split K or
-// the rows.
-enum class Family { kUniversal, kFew, kGeneral, kWgmma };
+// the rows; kPairs is kFew for one token of one expert. kGrouped is kWgmma for the tokens of many experts.
+enum class Family { kUniversal, kFew, kGeneral, kWgmma, kPairs, kGrouped };
 
 struct KernelConfig {
   const char* name;
@@ -37,6 +37,27 @@ inline constexpr std::array kConfigs = {
 inline constexpr int kUniversalConfig = 0;
 inline constexpr int kGeneralConfig = 1;
 
+// A pair's tile has room for the two rows of an fp32 token.
+inline constexpr std::array kMoeConfigs = {
+    kConfigs[kGeneralConfig],
+    KernelConfig{"pairs16", Family::kPairs, 2, 16, 4},
+    KernelConfig{"pairs32", Family::kPairs, 2, 32, 4},
+    KernelConfig{"wgmma64", Family::kGrouped, 64, 128},
+    KernelConfig{"wgmma128", Family::kGrouped, 128, 128},
+    KernelConfig{"wgmma256", Family::kGrouped, 256, 128},
+};
+
+// A config as a template argument.
+template <int Index>
+struct DenseChoice {
+  static constexpr KernelConfig kValue = kConfigs[Index];
+};
+
+template <int Index>
+struct MoeChoice {
+  static constexpr KernelConfig kValue = kMoeConfigs[Index];
+};
+
 namespace sm80 {
 
 inline constexpr int kStep = 128;  // columns that a warp multiplies at a time
@@ -48,11 +69,17 @@ inline constexpr int kTableBytes = 1024;  // the static shared memory
 
 constexpr int registers(const KernelConfig& config) {
   if (config.family == Family::kGeneral) return 232;
+  if (config.family == Family::kPairs) return config.rows == 16 ? 64 : 80;
   return config.rows == 16 ? 64 : config.rows * config.tokens <= 256 ? 96 : config.rows == 32 ? 128 : 168;
 }
 
+// A pair's token is held whole, outside the stages.
+constexpr int stage_token_bytes(const KernelConfig& config) {
+  return config.family == Family::kPairs ? 0 : config.tokens * kTokenBytes;
+}
+
 constexpr int stage_bytes(const KernelConfig& config) {
-  return config.tokens * kTokenBytes + config.rows / 16 * kGroupBytes;
+  return stage_token_bytes(config) + config.rows / 16 * kGroupBytes;
 }
 
 // The stages that each warp has, or that the general kernel's warps share. Sums reuse them.
@@ -65,6 +92,9 @@ namespace sm90 {
 inline constexpr int kPackedStep = 256;      // columns in a stage of 4-bit weights
 inline constexpr int kDenseStepBytes = 256;  // of a row, in a stage of other weights
 inline constexpr int kConsumerWarps = 8;
+
+// A grouped kernel has a main loop for each multiple of this, up to its tokens.
+constexpr int granule_of(int tokens) { return tokens <= 64 ? 16 : 32; }
 
 }  // namespace sm90
 

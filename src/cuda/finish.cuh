@@ -36,6 +36,16 @@ FOURGE_DEVICE void activate_run(const Product& product, Place at, Run& run, cons
         gate, [&](float) { return run[i]; }, 0, up[i]);
 }
 
+// To a quantized output whose global scale is known. Whole warps call it, as they do store_quantized().
+FOURGE_DEVICE void store_quantized_result(const fourge_output& out, Place at, Run& run, bool inside) {
+  const fourge_tensor& t = out.tensor;
+  float global = 1;
+  if (inside && out.global_scale_given != 0) global = global_scale(t, at.batch, at.row);
+  if (inside && out.global_scale_given == 0) store_row_scale(t, at, global);
+  round_run(out.rounding, run);
+  store_quantized(t.type, t, at, run, global, inside);
+}
+
 // Adds the residual, follows amax, and writes any output whose global scale is known. Whole warps
 // call it.
 class Finisher {
@@ -57,15 +67,8 @@ class Finisher {
       run.zero_from(columns_from(t, at));
       peak_ = max(peak_, run.peak());
     }
-    if (is_plain(t.type)) {
-      if (inside) store_run(t, at, run);
-      return;
-    }
-    float global = 1;
-    if (inside && out.global_scale_given != 0) global = global_scale(t, at.batch, at.row);
-    if (inside && out.global_scale_given == 0) store_row_scale(t, at, global);
-    round_run(out.rounding, run);
-    store_quantized(t.type, t, at, run, global, inside);
+    if (!is_plain(t.type)) return store_quantized_result(out, at, run, inside);
+    if (inside) store_run(t, at, run);
   }
 
   FOURGE_DEVICE void end() const {

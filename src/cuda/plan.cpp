@@ -1,13 +1,11 @@
 #include "cuda/plan.hpp"
 
-#include <charconv>
 #include <cstdio>
 #include <optional>
-#include <string_view>
-#include <utility>
 
 #include "common/error.hpp"
 #include "cuda/cost.hpp"
+#include "cuda/forced_config.hpp"
 #include "cuda/product.hpp"
 
 namespace fourge::gpu {
@@ -64,6 +62,11 @@ int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tens
                           (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
 }
 
+int64_t few_blocks(const Plan& plan, const fourge_tensor& w, int band_rows) {
+  const KernelConfig& config = kConfigs.at(plan.config);
+  return w.batches * ceil_div(plan.tokens, config.tokens) * round_up(w.rows, band_rows) / config.rows;
+}
+
 // Blocks that start while another kernel ends crowd onto the first SMs that it leaves, so each SM is
 // limited to its share. A small layer gains more from leaving room for the next kernel to start in.
 int least_shared_bytes_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
@@ -71,9 +74,7 @@ int least_shared_bytes_for(const Device& device, const Plan& plan, const fourge_
   constexpr int kReserved = 1024;            // for each block, by the system
   const KernelConfig& config = kConfigs.at(plan.config);
   if (config.family != Family::kFew || device.capability < 90) return 0;
-  const int64_t blocks =
-      w.batches * ceil_div(plan.tokens, config.tokens) * round_up(w.rows, 128) / config.rows;
-  const int64_t most = ceil_div(blocks, device.sms) * (w.batches * w.rows * w.columns <= kSmallLayer ? 2 : 1);
+  const int64_t most = ceil_div(few_blocks(plan, w, 128), device.sms) * (w.batches * w.rows * w.columns <= kSmallLayer ? 2 : 1);
   return static_cast<int>((device.shared_bytes + kReserved) / (most + 1)) - kReserved + 128;
 }
 
@@ -84,16 +85,15 @@ WorkspaceLayout layout_for(const Plan& plan, const fourge_linear_args& args) {
   const int64_t rows = plan.preparation == Preparation::kNone ? 0 : w.batches * plan.tokens;
   const int64_t sharing_blocks = int64_t{plan.schedule.sharers} * config.cluster;
   WorkspaceLayout layout{};
-  const auto reserve = [&](int64_t bytes) {
-    return std::exchange(layout.bytes, layout.bytes + round_up(bytes, 256));
-  };
-  layout.operand = reserve(rows * (plan.operand == FOURGE_W4A8 ? W4a8::row_bytes(w.columns)
+  Workspace space;
+  layout.operand = space.reserve(rows * (plan.operand == FOURGE_W4A8 ? W4a8::row_bytes(w.columns)
                                                                : w.columns * element_bytes(plan.operand)));
-  layout.token_scales = reserve(rows * 4);
-  layout.partial_sums = reserve(sharing_blocks * config.rows * config.tokens * 4);
-  layout.flags = reserve(sharing_blocks * sm90::kConsumerWarps * 8);
-  layout.result = reserve(
-      plan.quantizes_after ? out.batches * out.rows * out.columns * element_bytes(args.out.rounding) : 0);
+  layout.token_scales = space.reserve(rows * 4);
+  layout.partial_sums = space.reserve(sharing_blocks * config.rows * config.tokens * 4);
+  layout.flags = space.reserve(8 * (plan.quantizes_by_band ? few_blocks(plan, w, 256) : sharing_blocks * sm90::kConsumerWarps));
+  layout.result = space.reserve(
+      plan.quantizes_by_band ? out.batches * out.rows * out.columns * element_bytes(args.out.rounding) : 0);
+  layout.bytes = space.bytes;
   return layout;
 }
 
@@ -121,7 +121,7 @@ class Search {
     Plan plan = *best_;
     plan.prefetch_steps = prefetch_steps_for(device_, plan, args_.w);
     plan.least_shared_bytes = least_shared_bytes_for(device_, plan, args_.w);
-    plan.quantizes_after =
+    plan.quantizes_by_band =
         kConfigs.at(plan.config).family == Family::kFew && !is_plain(args_.out.tensor.type);
     plan.workspace = layout_for(plan, args_);
     return plan;
@@ -142,22 +142,14 @@ class Search {
 
 // "name" or "name:splits".
 Plan forced_plan(const Device& device, const fourge_linear_args& args) {
-  const std::string_view text = args.config;
-  const std::string_view name = text.substr(0, text.find(':'));
-  int splits = 0;
-  if (name.size() < text.size()) {
-    const char* end = text.data() + text.size();
-    const bool parsed = std::from_chars(text.data() + name.size() + 1, end, splits).ptr == end;
-    require(parsed && splits > 0, "config is '", text,
-            "', but what follows the colon must be a positive number of splits");
-  }
+  const ForcedConfig forced = parse_config(args.config, 1);
   Search search(device, args);
   for (int index = 0; index < static_cast<int>(kConfigs.size()); ++index) {
     const KernelConfig& config = kConfigs.at(index);
-    if (name != config.name) continue;
+    if (forced.name != config.name) continue;
     if (const char* why = obstacle(device, config, args))
-      fail(FOURGE_UNSUPPORTED, "config is '", text, "', but ", why);
-    search.consider(index, may_round(config, args), splits);
+      fail(FOURGE_UNSUPPORTED, "config is '", args.config, "', but ", why);
+    search.consider(index, may_round(config, args), forced.numbers[0]);
   }
   return search.best();
 }

@@ -2,11 +2,19 @@
 #pragma once
 
 #include <cstddef>
+#include <utility>
 
 #include "cuda/routes.hpp"
 #include "cuda/schedule.hpp"
 
 namespace fourge::gpu {
+
+// Hands out offsets in a call's workspace.
+struct Workspace {
+  size_t bytes = 0;
+
+  size_t reserve(int64_t more) { return std::exchange(bytes, bytes + round_up(more, 256)); }
+};
 
 struct WorkspaceLayout {
   size_t operand, token_scales, partial_sums, flags, result;  // offsets
@@ -18,8 +26,7 @@ struct Plan : Route {
   Schedule schedule;       // for wgmma
   int prefetch_steps;      // of weights, brought into L2 while the kernel before is still running
   int least_shared_bytes;  // that a few-token block must take, to keep too many off one SM
-  // A few-token block holds too few adjacent columns to quantize them, so a second launch does.
-  bool quantizes_after;
+  bool quantizes_by_band;  // as few-token blocks do
   WorkspaceLayout workspace;
 };
 

@@ -59,7 +59,7 @@ Preparation preparation_for(Family family, const fourge_linear_args& args, bool 
 }  // namespace
 
 bool is_available(const Device& device, const KernelConfig& config) {
-  return config.family != Family::kWgmma || device.hopper_kernels;
+  return (config.family != Family::kWgmma && config.family != Family::kGrouped) || device.hopper_kernels;
 }
 
 const char* obstacle(const Device& device, const KernelConfig& config, const fourge_linear_args& args) {

@@ -1,6 +1,7 @@
 #include "cuda/runtime.hpp"
 
 #include <array>
+#include <random>
 #include <set>
 #include <utility>
 #include <vector>
@@ -45,6 +46,11 @@ void* driver_address(const char* name) {
   check(cudaGetDriverEntryPointByVersion(name, &function, kSinceVersion, cudaEnableDefault),
         "looking up the driver");
   return function;
+}
+
+uint64_t fresh_flag() {
+  thread_local std::mt19937_64 generator(std::random_device{}());
+  return generator() | 1;
 }
 
 int device_count() {

@@ -20,6 +20,9 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(driver_address(name));
 }
 
+// For Flags::raised.
+uint64_t fresh_flag();
+
 struct Launch {
   dim3 blocks;
   int threads;

@@ -162,7 +162,7 @@ FOURGE_DEVICE Run widen(fourge_type type, const SixteenBitRun& packed) {
   return run;
 }
 
-FOURGE_DEVICE SixteenBitRun narrow(fourge_type type, const Run& run) {
+FOURGE_DEVICE SixteenBitRun narrow_run(fourge_type type, const Run& run) {
   SixteenBitRun packed;
   if (type == FOURGE_BF16) {
 #pragma unroll
@@ -178,9 +178,9 @@ FOURGE_DEVICE SixteenBitRun narrow(fourge_type type, const Run& run) {
 
 FOURGE_DEVICE void round_run(fourge_type plain, Run& run) {
   if (plain == FOURGE_BF16) {
-    run = widen(FOURGE_BF16, narrow(FOURGE_BF16, run));
+    run = widen(FOURGE_BF16, narrow_run(FOURGE_BF16, run));
   } else if (plain == FOURGE_FP16) {
-    run = widen(FOURGE_FP16, narrow(FOURGE_FP16, run));
+    run = widen(FOURGE_FP16, narrow_run(FOURGE_FP16, run));
   }
 }
 
@@ -195,7 +195,7 @@ FOURGE_DEVICE Run load_run(const fourge_tensor& t, Place at) {
 FOURGE_DEVICE void store_run(const fourge_tensor& t, Place at, const Run& run, int count,
                              int interleave = 0) {
   if (t.type == FOURGE_FP32) return bit_cast<PackedRun<uint32_t>>(run).store(t, at, count, interleave);
-  narrow(t.type, run).store(t, at, count, interleave);
+  narrow_run(t.type, run).store(t, at, count, interleave);
 }
 
 // Columns past the tensor's last are dropped.

@@ -24,20 +24,26 @@ struct PlainWriter : Unscaled {
   FOURGE_DEVICE void write(Place at, const Run& run, float /*scale*/) const { store_run(out, at, run); }
 };
 
-// An fp32 row as two bf16 rows whose sum keeps 16 bits: as fast as TF32, and closer.
-struct SplitWriter : Unscaled {
-  fourge_tensor out;
+// fp32 values as two bf16 ones whose sum keeps 16 bits: as fast as TF32, and closer.
+struct SplitRun {
+  Run high, low;
 
-  FOURGE_DEVICE void write(Place at, const Run& run, float /*scale*/) const {
-    Run high;
-    Run low;
+  FOURGE_DEVICE explicit SplitRun(const Run& run) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       high[i] = is_finite(run[i]) ? float_of(bits_of(run[i]) & 0xFFFF0000) : run[i];
       low[i] = is_finite(run[i]) ? run[i] - high[i] : 0;
     }
-    store_run(out, {at.batch, 2 * at.row, at.column}, high);
-    store_run(out, {at.batch, 2 * at.row + 1, at.column}, low);
+  }
+};
+
+struct SplitWriter : Unscaled {
+  fourge_tensor out;
+
+  FOURGE_DEVICE void write(Place at, const Run& run, float /*scale*/) const {
+    const SplitRun parts(run);
+    store_run(out, {at.batch, 2 * at.row, at.column}, parts.high);
+    store_run(out, {at.batch, 2 * at.row + 1, at.column}, parts.low);
   }
 };
 
@@ -93,7 +99,14 @@ struct QuantizedWriter {
   }
 };
 
-// w4a4's activations: quantized, and expanded again to bf16, which holds them exactly.
+// w4a4's activations: quantized, and expanded again without the global scale. bf16 holds them exactly.
+FOURGE_DEVICE Run round_to_fp4(fourge_type type, int block, const Run& run, float global) {
+  const BlockScaling scaling = scale_block(type == FOURGE_NVFP4 ? FOURGE_NVFP4 : FOURGE_MXFP4, block, run, global);
+  Run rounded = Fp4Run::encode(run, scaling).decode();
+  rounded *= decode_scale(type, scaling.scale);
+  return rounded;
+}
+
 template <class Format>
 struct W4a4Writer {
   static constexpr fourge_type kType = std::is_same_v<Format, Nvfp4> ? FOURGE_NVFP4 : FOURGE_MXFP4;
@@ -112,10 +125,7 @@ struct W4a4Writer {
   }
 
   FOURGE_DEVICE void write(Place at, const Run& run, float global) const {
-    const BlockScaling scaling = scale_block(kType, block, run, global);
-    Run rounded = Fp4Run::encode(run, scaling).decode();
-    rounded *= Format::Scale::decode(scaling.scale);
-    store_run(out, at, rounded);
+    store_run(out, at, round_to_fp4(kType, block, run, global));
   }
 };
 

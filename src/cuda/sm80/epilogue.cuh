@@ -28,7 +28,7 @@ static __device__ __noinline__ float with_residual_and_amax(const Product& produ
   return value;
 }
 
-// A thread takes one row of the tile, for some of its tokens.
+// A thread takes one row of the tile, for some of its tokens. `Rows` has their count(), scale() and output().
 template <class Config>
 class Epilogue {
  public:
@@ -37,16 +37,17 @@ class Epilogue {
         tile_(tile),
         affine_(product, tile.batch, Config::weight_row(product, group(), quad(), half())) {}
 
-  FOURGE_DEVICE void finish_tile(int teams, float* sums) {
+  template <class Rows>
+  FOURGE_DEVICE void finish_tile(const Rows& rows, int teams, float* sums) {
     const int parts = product_.split_tokens ? 2 : 1;
-    const int end = min(Config::kTokens, static_cast<int>(product_.x.rows) - tile_.token);
+    const int end = min(Config::kTokens, rows.count());
     const int column = Config::column(product_, group(), quad(), half());
     const bool inside = column < product_.out.tensor.columns;
 #pragma unroll 1
     for (int token = threadIdx.x / Config::kRows * parts; token < end;
          token += blockDim.x / Config::kRows * parts) {
-      const Place at{tile_.batch, (tile_.token + token) >> (parts - 1), column};
-      const float z = preactivation(token, parts, teams, sums);
+      const Place at = rows.output(token, column);
+      const float z = preactivation(token, rows.scale(token), parts, teams, sums);
       if (product_.preactivation.type != FOURGE_NONE && inside) store_preactivation(product_, at, half(), z);
       const float result = activated(z);
       if constexpr (!Config::kSplitsK) {
@@ -57,7 +58,7 @@ class Epilogue {
                       plain ? result : with_residual_and_amax(product_, at, result));
       }
     }
-    if constexpr (!Config::kSplitsK) store_runs(parts, end, sums);
+    if constexpr (!Config::kSplitsK) store_runs(rows, parts, end, sums);
   }
 
  private:
@@ -66,7 +67,7 @@ class Epilogue {
   static FOURGE_DEVICE int half() { return threadIdx.x / 8 % 2; }
 
   // The teams' sums are added in a fixed order.
-  FOURGE_DEVICE float preactivation(int token, int parts, int teams, const float* sums) {
+  FOURGE_DEVICE float preactivation(int token, float scale, int parts, int teams, const float* sums) {
     float total = 0;
 #pragma unroll 1
     for (int part = 0; part < parts; ++part) {
@@ -74,11 +75,7 @@ class Epilogue {
 #pragma unroll 4
       for (int team = 0; team < teams; ++team) total += sum[team * (Config::kTeamBytes / 4)];
     }
-    total *= global_scale(product_.x, tile_.batch, tile_.token + token);
-    // A fixed window is undone together with the global scale, which may cancel it before it overflows.
-    using Policy = Windows<typename Config::Format, typename Config::Element>;
-    const float window = Policy::kMoves ? 1 : power_of_two(Policy::exponent(0));
-    return fmaf(total, affine_.scale() * window * product_.alpha, affine_.bias(product_.bias.type));
+    return fmaf(total * scale, affine_.scale() * Config::window_factor() * product_.alpha, affine_.bias(product_.bias.type));
   }
 
   // With a gate, the result is in the gate's thread.
@@ -92,7 +89,8 @@ class Epilogue {
     return z;
   }
 
-  FOURGE_DEVICE void store_runs(int parts, int end, const float* results) const {
+  template <class Rows>
+  FOURGE_DEVICE void store_runs(const Rows& rows, int parts, int end, const float* results) const {
     const int gated = product_.gate.enabled != 0 ? 1 : 0;
     const int runs = Config::kRows / kRun >> gated;
     Finisher finisher(product_);
@@ -105,7 +103,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
         run[i] = results[Config::sum_slot(token, ((first + i / 8 * 8) << gated) + i % 8)];
-      finisher.store({tile_.batch, (tile_.token + token) / parts, (tile_.group * 16 >> gated) + first}, run,
+      finisher.store(rows.output(token, (tile_.group * 16 >> gated) + first), run,
                      token < end);
     }
     finisher.end();

@@ -2,6 +2,6 @@
 
 namespace fourge::gpu::sm80 {
 
-template void launch_product<FOURGE_FP16>(const Queue&, const Plan&, const Product&);
+template void launch_product<FOURGE_FP16>(const Queue&, const Plan&, Product, char*);
 
 }

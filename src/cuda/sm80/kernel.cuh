@@ -1,157 +1,47 @@
-// The mma.sync product, exact in 16 bits. Weights are the instruction's 16 rows, tokens its 8 columns.
+// The dense mma.sync product.
 //
 // For few tokens a block takes a few rows and its warps split K, so that even a narrow layer fills
 // the chip with no exchange between blocks. In the general form the warps take different rows.
 #pragma once
 
 #include "cuda/dispatch.cuh"
+#include "cuda/sm80/band.cuh"
 #include "cuda/sm80/epilogue.cuh"
-#include "cuda/sm80/loaders.cuh"
 #include "cuda/sm80/product.hpp"
+#include "cuda/sm80/warp_product.cuh"
 
 namespace fourge::gpu::sm80 {
 
 struct Parameters {
   Product product;
   int row_tiles, token_tiles;
+  BandOutput band;
 };
 
-template <class Config>
-class WarpProduct {
-  using Element = typename Config::Element;
-  using Window = ScaleWindow<typename Config::Format, Element>;
-  static constexpr int kGroups = Config::kRowGroups;
-  static constexpr int kStages = Config::kStages;
+// The rows of x from a tile's first on.
+struct AdjacentTokens {
+  static constexpr bool kAdjacent = true;
 
- public:
-  using Table = ScaleTable<typename Config::Format, Element>;
+  const Product& product;
+  Origin tile;
 
-  FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps, const Table& table,
-                            float* team_memory)
-      : product_(product),
-        weights_(product, tile.batch, tile.group + own_group(), steps,
-                 shared_address(team_memory) + Config::kTokens * kTokenBytes + own_group() * kGroupBytes),
-        tokens_(product.x, tile.batch, tile.token, steps, shared_address(team_memory)),
-        team_memory_(team_memory),
-        count_(
-            ceil_div(ceil_div(static_cast<uint32_t>(product.w.columns), kStep) - steps.first, steps.stride)) {
-    for_each_row([&](int group, int half) { windows_[group][half] = Window(table); });
-    pin(count_);
+  [[nodiscard]] FOURGE_DEVICE int count() const { return static_cast<int>(product.x.rows) - tile.token; }
+  [[nodiscard]] FOURGE_DEVICE RowIndex input(int token) const { return {tile.batch, tile.token + token}; }
+
+  [[nodiscard]] FOURGE_DEVICE float scale(int token) const {
+    return global_scale(product.x, tile.batch, tile.token + token);
   }
 
-  FOURGE_DEVICE void start() {
-#pragma unroll
-    for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * Config::kStageBytes);
+  [[nodiscard]] FOURGE_DEVICE Place output(int token, int column) const {
+    return {tile.batch, (tile.token + token) >> (product.split_tokens ? 1 : 0), column};
   }
-
-  FOURGE_DEVICE void run() {
-    uint32_t stage = 0;
-    uint32_t free_stage = (kStages - 1) * Config::kStageBytes;
-#pragma unroll 1
-    for (uint32_t left = count_; left > 0; --left) {
-      wait_for_copies<kStages - 2>();
-      fetch(free_stage);
-      multiply(stage);
-      free_stage = stage;
-      stage = stage == (kStages - 1) * Config::kStageBytes ? 0 : stage + Config::kStageBytes;
-    }
-    wait_for_copies<0>();
-  }
-
-  FOURGE_DEVICE void leave_sums() const {
-    for_each_row([&](int group, int half) {
-      const float factor = Window::Policy::kMoves ? windows_[group][half].restore(1) : 1;
-      const int row = (own_group() + group) * 16 + half * 8 + quad_index();
-#pragma unroll
-      for (int i = 0; i < 2 * Config::kTokenGroups; ++i) {
-        const int token = i / 2 * 8 + 2 * lane_in_quad() + i % 2;
-        if (token < Config::kTokens)
-          team_memory_[Config::sum_slot(token, row)] = sums_[group][i / 2 * 4 + 2 * half + i % 2] * factor;
-      }
-    });
-  }
-
- private:
-  static FOURGE_DEVICE int own_group() { return threadIdx.x / kWarp % Config::kRowWarps * kGroups; }
-
-  template <class Body>
-  static FOURGE_DEVICE void for_each_row(const Body& body) {
-#pragma unroll
-    for (int i = 0; i < 2 * kGroups; ++i) body(i / 2, i % 2);
-  }
-
-  FOURGE_DEVICE void fetch(uint32_t stage) {
-    weights_.fetch(stage);
-    tokens_.fetch(product_.x, stage);
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  }
-
-  // Until all but the team's `Pending` latest fetches have arrived.
-  template <int Pending>
-  static FOURGE_DEVICE void wait_for_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-    Config::kSplitsK ? __syncwarp() : __syncthreads();
-  }
-
-  FOURGE_DEVICE void multiply(uint32_t stage) {
-    uint4 chunks[kGroups][2];
-    uint32_t scales[kGroups][2][1];
-    for_each_row([&](int group, int half) {
-      chunks[group][half] = weights_.codes(stage, group, half);
-      scales[group][half][0] = weights_.scales(stage, group, half, kStages);
-    });
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if (Window::Policy::kMoves && __any_sync(kAllLanes, misses_any(windows_[group], scales[group]))) {
-        move_windows(windows_[group], scales[group], sums_[group]);
-      }
-    }
-#pragma unroll
-    for (int word = 0; word < 4; ++word) {
-      uint32_t pairs[kGroups][2][4];
-      for_each_row([&](int group, int half) {
-        const uint32_t codes = word_of(chunks[group][half], word);
-        Element::expand_word(codes, windows_[group][half].entry(scales[group][half][0], word / 2),
-                             pairs[group][half]);
-      });
-#pragma unroll
-      for (int eight = 0; eight < Config::kTokenGroups; ++eight)
-        multiply_word(pairs, tokens_.read(stage, eight, word), eight);
-    }
-  }
-
-  // The weights come as pairs (i, i + 4), so the tokens' values are paired to match.
-  FOURGE_DEVICE void multiply_word(const uint32_t (&pairs)[kGroups][2][4], uint4 values, int eight) {
-#pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      const uint32_t low = word_of(values, i / 2);
-      const uint32_t high = word_of(values, i / 2 + 2);
-      const uint32_t even = permute_bytes(low, high, 0x5410);
-      const uint32_t odd = permute_bytes(low, high, 0x7632);
-#pragma unroll
-      for (int group = 0; group < kGroups; ++group) {
-        const auto& w = pairs[group];
-        float* s = sums_[group] + 4 * eight;
-        Config::Mma::fma(s[0], s[1], s[2], s[3], w[0][i], w[1][i], w[0][i + 1], w[1][i + 1], even, odd, s[0],
-                         s[1], s[2], s[3]);
-      }
-    }
-  }
-
-  const Product& product_;
-  WeightLoader<Config> weights_;
-  TokenLoader<Config::kTokens, Config::kRowWarps * kWarp> tokens_;
-  float* team_memory_;
-  uint32_t count_;  // of steps
-  Window windows_[kGroups][2];
-  float sums_[kGroups][4 * Config::kTokenGroups] = {};
 };
 
 template <class Config>
 __global__ void __maxnreg__(Config::kRegisters)
     product_kernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ __align__(16) float memory[];
-  __shared__ typename WarpProduct<Config>::Table table;
+  __shared__ typename Config::Table table;
   const Product& product = parameters.product;
   const uint32_t column_of_tiles = blockIdx.x / parameters.row_tiles;
   const Origin tile{static_cast<int>(column_of_tiles / parameters.token_tiles),
@@ -161,7 +51,10 @@ __global__ void __maxnreg__(Config::kRegisters)
                     Config::kSplitsK ? static_cast<int>(blockDim.x / kWarp) : 1};
 
   table.fill(blockDim.x);
-  WarpProduct<Config> warp(product, tile, steps, table, memory + steps.first * (Config::kTeamBytes / 4));
+  float* team_memory = memory + steps.first * (Config::kTeamBytes / 4);
+  const AdjacentTokens tokens{product, tile};
+  using Loader = TokenLoader<Config, AdjacentTokens>;
+  WarpProduct<Config, Loader> warp(product, tile, steps, table, Loader(product.x, tokens, steps, shared_address(team_memory)), team_memory);
   __syncthreads();
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -171,21 +64,33 @@ __global__ void __maxnreg__(Config::kRegisters)
   warp.run();
   warp.leave_sums();
   __syncthreads();
-  epilogue.finish_tile(steps.stride, memory);
+  epilogue.finish_tile(tokens, steps.stride, memory);
+  if (Config::kSplitsK && parameters.band.out.tensor.type != FOURGE_NONE) {
+    const int blocks = kBandColumns * (product.gate.enabled != 0 ? 2 : 1) / Config::kRows;
+    const Place first = tokens.output(0, tile.group / (Config::kRows / 16) / blocks * kBandColumns);
+    quantize_band(parameters.band, product.out.tensor, first, Config::kTokens / (product.split_tokens ? 2 : 1), blocks);
+  }
 }
 
 template <fourge_type Operand>
-void launch_product(const Queue& queue, const Plan& plan, const Product& product) {
-  with_config_and_format<false>(plan.config, product.w.type, [&]<int Index, class Format>() {
-    using Kernel = Config<Index, Format, ElementOf<Operand>>;
+void launch_product(const Queue& queue, const Plan& plan, Product product, char* workspace) {
+  BandOutput band{};
+  if (plan.quantizes_by_band) {
+    const fourge_tensor& out = product.out.tensor;
+    band = {product.out, {reinterpret_cast<uint64_t*>(workspace + plan.workspace.flags), fresh_flag()}};
+    product.out.tensor = fourge_matrix(band.out.rounding, out.rows, out.columns, workspace + plan.workspace.result);
+    product.out.tensor.batches = band.out.tensor.batches;
+  }
+  with_dense_config<Family::kFew, Family::kGeneral>(plan.config, product.w.type, [&]<class Choice, class Format>() {
+    using Kernel = Config<Choice, Format, ElementOf<Operand>>;
     const int row_tiles = Kernel::row_tiles(product);
     const int token_tiles = ceil_div(product.x.rows, Kernel::kTokens);
     const int blocks = static_cast<int>(product.w.batches) * row_tiles * token_tiles;
     const int shared_bytes =
         larger(plan.splits * Kernel::kTeamBytes,
-               plan.least_shared_bytes - static_cast<int>(sizeof(typename WarpProduct<Kernel>::Table)));
+               plan.least_shared_bytes - static_cast<int>(sizeof(typename Kernel::Table)));
     const Launch shape{dim3(blocks), plan.splits * Kernel::kRowWarps * kWarp, shared_bytes};
-    queue.launch(product_kernel<Kernel>, shape, {product, row_tiles, token_tiles});
+    queue.launch(product_kernel<Kernel>, shape, {product, row_tiles, token_tiles, band});
   });
 }
 

@@ -14,6 +14,10 @@ namespace fourge::gpu::sm80 {
 
 struct Steps {
   int first, stride;
+
+  [[nodiscard]] FOURGE_DEVICE uint32_t count(uint32_t columns) const {
+    return ceil_div(ceil_div(columns, kStep) - first, stride);
+  }
 };
 
 // Also keeps ptxas from putting off the address's arithmetic until after the wait.
@@ -132,24 +136,31 @@ class WeightLoader {
   bool aligned_;
 };
 
-// A tile's tokens, shared by a team: the `Threads` that multiply the same columns.
-template <int Tokens, int Threads>
+// A tile's tokens, shared by a team: the threads that multiply the same columns. `Rows` says how many
+// there are and where, as AdjacentTokens does.
+template <class Config, class Rows>
 class TokenLoader {
+  static constexpr int kTokens = Config::kTokens;
+  static constexpr int kThreads = Config::kRowWarps * kWarp;
   static constexpr int kChunks = kTokenBytes / 16;
-  static constexpr int kAtOnce = Threads / kChunks;
+  static constexpr int kAtOnce = kThreads / kChunks;
 
  public:
-  FOURGE_DEVICE TokenLoader(const fourge_tensor& x, int batch, int first_token, Steps steps,
-                            uint32_t team_memory) {
-    const int token = threadIdx.x % Threads / kChunks;
+  FOURGE_DEVICE TokenLoader(const fourge_tensor& x, const Rows& rows, Steps steps, uint32_t team_memory) : x_(x) {
+    const int token = threadIdx.x % kThreads / kChunks;
     const int chunk = threadIdx.x % kChunks;
     const int column = steps.first * kStep + 8 * chunk;
-    source_ = static_cast<const uint16_t*>(x.data) + element_index(x, batch, first_token + token, column);
+    const RowIndex first = Rows::kAdjacent ? rows.input(token) : RowIndex{};
+    source_ = static_cast<const uint16_t*>(x.data) + element_index(x, first.batch, first.row, column);
+    if constexpr (!Rows::kAdjacent) {
+#pragma unroll
+      for (int i = 0; i < kTokens / kAtOnce; ++i) rows_[i] = rows.input(token + i * kAtOnce).row;
+    }
     target_ = team_memory + offset(token, chunk);
 #pragma unroll
     for (int word = 0; word < 4; ++word)
-      reads_[word] = team_memory + offset(quad_index() % Tokens, 4 * lane_in_quad() + word);
-    tokens_left_ = static_cast<int>(x.rows) - first_token - token;
+      reads_[word] = team_memory + offset(quad_index() % kTokens, 4 * lane_in_quad() + word);
+    tokens_left_ = rows.count() - token;
     columns_left_ = static_cast<int>(x.columns) - column;
     stride_ = steps.stride * kStep;
     touch(source_, columns_left_ > 0 && tokens_left_ > 0);
@@ -158,12 +169,13 @@ class TokenLoader {
   }
 
   // Starts the copies, with zeros for what lies outside x.
-  FOURGE_DEVICE void fetch(const fourge_tensor& x, uint32_t stage) {
+  FOURGE_DEVICE void fetch(uint32_t stage) {
 #pragma unroll
-    for (int token = 0; token < Tokens; token += kAtOnce) {
+    for (int token = 0; token < kTokens; token += kAtOnce) {
+      const int row = Rows::kAdjacent ? token : rows_[token / kAtOnce];
       asm volatile(
           "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target_ + stage + token * kTokenBytes),
-          "l"(source_ + token * x.row_stride), "r"(columns_left_ > 0 && token < tokens_left_ ? 16 : 0)
+          "l"(source_ + row * x_.row_stride), "r"(columns_left_ > 0 && token < tokens_left_ ? 16 : 0)
           : "memory");
     }
     source_ += stride_;
@@ -181,7 +193,9 @@ class TokenLoader {
     return token * kTokenBytes + (chunk ^ (chunk / 8 * 2) ^ (token & 1)) * 16;
   }
 
+  const fourge_tensor& x_;
   const uint16_t* source_;
+  int rows_[kTokens / kAtOnce];
   uint32_t target_;
   uint32_t reads_[4];
   int tokens_left_;

@@ -4,8 +4,8 @@
 #include <cute/arch/mma_sm80.hpp>
 
 #include "cuda/configs.hpp"
-#include "cuda/elements.cuh"
 #include "cuda/product.hpp"
+#include "cuda/scale_window.cuh"
 #include "format/gate.hpp"
 
 namespace fourge::gpu::sm80 {
@@ -15,29 +15,37 @@ struct Origin {
   int batch, group, token;
 };
 
-template <int Index, class WeightFormat, class OperandElement>
+template <class Choice, class WeightFormat, class OperandElement>
 struct Config {
   using Format = WeightFormat;
   using Element = OperandElement;
+  using Table = ScaleTable<Format, Element>;
   using Mma = std::conditional_t<std::is_same_v<Element, Bf16Element>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
                                  cute::SM80_16x8x16_F32F16F16F32_TN>;
 
-  static constexpr bool kSplitsK = kConfigs[Index].family == Family::kFew;
-  static constexpr int kTokens = kConfigs[Index].tokens;
-  static constexpr int kRows = kConfigs[Index].rows;
+  static constexpr bool kSplitsK = Choice::kValue.family != Family::kGeneral;
+  static constexpr int kTokens = Choice::kValue.tokens;
+  static constexpr int kRows = Choice::kValue.rows;
   static constexpr int kRowWarps = kSplitsK ? 1 : kGeneralWarps;
   static constexpr int kRowGroups = kRows / kRowWarps / 16;  // of a warp
   static constexpr int kTokenGroups = ceil_div(kTokens, 8);
-  static constexpr int kStages = kConfigs[Index].stages;
-  static constexpr int kStageBytes = stage_bytes(kConfigs[Index]);
-  static constexpr int kTeamBytes = team_bytes(kConfigs[Index]);
-  static constexpr int kRegisters = registers(kConfigs[Index]);
+  static constexpr int kStages = Choice::kValue.stages;
+  static constexpr int kStageTokenBytes = stage_token_bytes(Choice::kValue);
+  static constexpr int kStageBytes = stage_bytes(Choice::kValue);
+  static constexpr int kTeamBytes = team_bytes(Choice::kValue);
+  static constexpr int kRegisters = registers(Choice::kValue);
 
-  // A team's sums, by token and row of the tile. They replace its stages of tokens.
+  // A team's sums, by token and row of the tile. They replace its stages.
   static FOURGE_DEVICE int sum_slot(uint32_t token, uint32_t row) {
     return token * kRows + (row ^ (token / 2 * 8 % smaller(kRows, 32)));
   }
   static_assert(kTokens * kRows * sizeof(float) <= kTeamBytes);
+
+  // What multiplies a sum where the window is fixed. It is applied together with the global scale, which
+  // may cancel it before it overflows.
+  static FOURGE_DEVICE float window_factor() {
+    return Windows<Format, Element>::kMoves ? 1 : power_of_two(Windows<Format, Element>::exponent(0));
+  }
 
   // The result's column. A small tile takes rows 32 apart, whose scales are adjacent in memory.
   static FOURGE_DEVICE int column(const Product& product, uint32_t group, uint32_t quad, uint32_t half) {

@@ -14,14 +14,29 @@ namespace fourge::gpu::sm90 {
 // The weights of a round's instructions. Each has a lane's rows in registers (0, 2) and (1, 3).
 using Fragments = uint32_t[4 * kSlicesPerRound][4];
 
+// The line and chunk whose address a lane gives to read_words().
+FOURGE_DEVICE uint32_t matrix_line(const Product& product) {
+  return swizzled(tile_row(product, lane_index() % 8, lane_index() / 8 % 2), lane_index() / 16);
+}
+
+// Gives lane t of a quad word t of two adjacent chunks, for its two rows in turn.
+FOURGE_DEVICE void read_words(uint32_t address, uint32_t (&words)[4]) {
+  cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(__cvta_shared_to_generic(address)), words[0],
+                                words[1], words[2], words[3]);
+}
+
+// Which of a step's codes lane t of a quad takes. The tokens' order of K decides it.
+enum class Share {
+  kQuarter,  // quarter t, for the w4a8 operand
+  kWords,    // word t of every chunk, for 16-bit tokens in PairedOrder
+  kBytes,    // byte t of every word, for 16-bit tokens as the caller has them
+};
+
 // For 4-bit weights. A quarter of a step is 64 columns, whose four scales make a word.
-template <class Format, class Element>
+template <class Format, class Element, Share LaneShare>
 class Decoder {
   using Window = ScaleWindow<Format, Element>;
-  // The FP8 operand's order of K gives each lane of a quad its own quarter. 16-bit tokens are read as
-  // the caller has them, so lane t takes byte t of every word of codes.
-  static constexpr bool kOwnsQuarter = Element::kBytes == 1;
-  static constexpr int kQuarters = kOwnsQuarter ? 1 : 4;
+  static constexpr int kScaleWords = LaneShare == Share::kQuarter ? 1 : LaneShare == Share::kWords ? 2 : 4;
 
  public:
   static constexpr int kRounds = Element::kBytes;
@@ -36,6 +51,7 @@ class Decoder {
 #pragma unroll
     for (int r = 0; r < 2; ++r) codes_[r] = swizzled(own_row(product, r), 2 * first_quarter());
     pin(codes_);
+    if constexpr (LaneShare == Share::kWords) line_ = matrix_line(product), pin(line_);
   }
 
   FOURGE_DEVICE void begin_tile(const Table& table, const BandRows& band_rows) {
@@ -54,18 +70,11 @@ class Decoder {
   // Past the rows' end the stage holds padding or stale bytes, which are read as zero.
   FOURGE_DEVICE void open(uint32_t stage, int step) {
 #pragma unroll
-    for (int i = 0; i < 2 * kQuarters; ++i) {
-      const uint32_t address = stage + scale_offsets_[i % 2] + quarter_offset(i / 2);
-      scales_[i % 2][i / 2] = wide_blocks() ? permute_bytes(read_shared<uint16_t>(address), 0, 0x1100)
-                                            : read_shared<uint32_t>(address);
-    }
+    for (int i = 0; i < 2 * kScaleWords; ++i) scales_[i % 2][i / 2] = read_scales(stage + scale_offsets_[i % 2], i / 2);
     const int columns_left = static_cast<int>(product_.w.columns) - step * kPackedStep;
     if (__builtin_expect(columns_left < kPackedStep, 0)) {
 #pragma unroll
-      for (int i = 0; i < 2 * kQuarters; ++i) {
-        const int left = columns_left - 64 * (first_quarter() + i / 2);
-        scales_[i % 2][i / 2] &= left >= 64 ? 0xFFFFFFFF : left > 0 ? 0xFFFF : 0;
-      }
+      for (int i = 0; i < 2 * kScaleWords; ++i) scales_[i % 2][i / 2] &= scales_inside(columns_left, i / 2);
       pin(scales_);  // keeps this a branch
     }
     missed_ = Window::Policy::kMoves && __any_sync(kAllLanes, misses_any(windows_, scales_));
@@ -77,6 +86,36 @@ class Decoder {
   }
 
   FOURGE_DEVICE void expand(uint32_t stage, int round, Fragments& out) const {
+    if constexpr (LaneShare == Share::kWords) {
+      expand_words(stage, round, out);
+    } else {
+      expand_chunks(stage, round, out);
+    }
+  }
+
+  [[nodiscard]] FOURGE_DEVICE float restore(int row, float factor) const {
+    return windows_[row].restore(factor);
+  }
+
+ private:
+  FOURGE_DEVICE void expand_words(uint32_t stage, int round, Fragments& out) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t words[4];
+      read_words((stage + line_) ^ (64 * round + 32 * half), words);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int r = i % 2;
+        const int chunk = 2 * half + i / 2;
+        uint32_t pairs[4];
+        Element::expand_word(words[i], windows_[r].entry(scales_[r][round], chunk), pairs);
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) out[2 * chunk + pair / 2][r + pair % 2 * 2] = pairs[pair];
+      }
+    }
+  }
+
+  FOURGE_DEVICE void expand_chunks(uint32_t stage, int round, Fragments& out) const {
     constexpr int kChunks = 2 * Element::kBytes;  // of 32 codes, in a round
 #pragma unroll
     for (int i = 0; i < 2 * kChunks; ++i) {
@@ -87,7 +126,7 @@ class Decoder {
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const auto entry = windows_[r].entry(scales_[r][chunk / 2], chunk % 2 * 2 + word / 2);
-        if constexpr (kOwnsQuarter) {
+        if constexpr (LaneShare == Share::kQuarter) {
           auto& fragment = out[i / 2 * 4 + word];
           Element::expand_word(word_of(codes, word), entry, fragment[r], fragment[r + 2]);
         } else {
@@ -98,12 +137,26 @@ class Decoder {
     }
   }
 
-  [[nodiscard]] FOURGE_DEVICE float restore(int row, float factor) const {
-    return windows_[row].restore(factor);
+  // A byte for each half chunk of a quarter or, by words, for the lane's half of four chunks.
+  [[nodiscard]] FOURGE_DEVICE uint32_t read_scales(uint32_t row, int index) const {
+    if constexpr (LaneShare == Share::kWords) {
+      const uint32_t first = read_shared<uint32_t>(row + quarter_offset(2 * index));
+      if (wide_blocks()) return first;
+      return permute_bytes(first, read_shared<uint32_t>(row + quarter_offset(2 * index + 1)), lane_in_quad() < 2 ? 0x6420 : 0x7531);
+    } else {
+      const uint32_t address = row + quarter_offset(index);
+      return wide_blocks() ? permute_bytes(read_shared<uint16_t>(address), 0, 0x1100) : read_shared<uint32_t>(address);
+    }
   }
 
- private:
-  static FOURGE_DEVICE int first_quarter() { return kOwnsQuarter ? lane_in_quad() : 0; }
+  // A mask for read_scales(). Rows are whole chunks.
+  static FOURGE_DEVICE uint32_t scales_inside(int columns, int index) {
+    constexpr int kColumns = LaneShare == Share::kWords ? 128 : 64;
+    const int left = max(columns - kColumns * (first_quarter() + index), 0);
+    return __funnelshift_lc(0xFFFFFFFF, 0, left / (kColumns / 32));
+  }
+
+  static FOURGE_DEVICE int first_quarter() { return LaneShare == Share::kQuarter ? lane_in_quad() : 0; }
   [[nodiscard]] FOURGE_DEVICE bool wide_blocks() const {
     return std::is_same_v<Format, Mxfp4> && product_.w.block == 32;
   }
@@ -114,16 +167,17 @@ class Decoder {
 
   const Product& product_;
   uint32_t codes_[2];
+  uint32_t line_;
   uint32_t scale_offsets_[2];
-  uint32_t scales_[2][kQuarters];
+  uint32_t scales_[2][kScaleWords];
   Window windows_[2];
   bool missed_;
 };
 
 // Weights of the tokens' own type. They go through registers too, since wgmma could not pair a
 // gate's rows in shared memory.
-template <class Element>
-class Decoder<Dense, Element> {
+template <class Element, Share LaneShare>
+class Decoder<Dense, Element, LaneShare> {
  public:
   static constexpr int kRounds = 1;
 
@@ -136,7 +190,7 @@ class Decoder<Dense, Element> {
   };
 
   FOURGE_DEVICE explicit Decoder(const Product& product)
-      : line_(swizzled(tile_row(product, lane_index() % 8, lane_index() / 8 % 2), lane_index() / 16)) {
+      : line_(matrix_line(product)) {
     pin(line_);
   }
 
@@ -148,11 +202,8 @@ class Decoder<Dense, Element> {
 
   FOURGE_DEVICE void expand(uint32_t stage, int /*round*/, Fragments& out) const {
 #pragma unroll
-    for (int i = 0; i < 4 * kSlicesPerRound; ++i) {
-      const uint32_t address = ((stage + line_) ^ (i % 4 * 32)) + i / 4 * kRows * kLineBytes;
-      cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(__cvta_shared_to_generic(address)),
-                                    out[i][0], out[i][1], out[i][2], out[i][3]);
-    }
+    for (int i = 0; i < 4 * kSlicesPerRound; ++i)
+      read_words(((stage + line_) ^ (i % 4 * 32)) + i / 4 * kRows * kLineBytes, out[i]);
   }
 
   [[nodiscard]] FOURGE_DEVICE float restore(int /*row*/, float factor) const { return factor; }

@@ -3,14 +3,14 @@
 
 #include "cuda/epilogue.cuh"
 #include "cuda/sm90/exchange.cuh"
-#include "cuda/sm90/output.cuh"
+#include "cuda/rows/run.cuh"
 
 namespace fourge::gpu::sm90 {
 
-template <class Config>
+template <class Config, class Parameters, class Output>
 class Epilogue {
   using Sums = typename Config::Sums;
-  using Notes = TileNotes<Config::kTokens>;
+  using Notes = typename Config::Notes;
   static constexpr int kPart = Config::kOutputTokens / 2;  // of a lane's sums, stored at a time
 
  public:
@@ -20,22 +20,22 @@ class Epilogue {
         cursor_(shared.note_barriers),
         output_(parameters, shared) {}
 
+  // Waits for the notes of the tile that finish_tile() takes next.
+  FOURGE_DEVICE const Notes& next_notes() const {
+    cursor_.wait_until_full();
+    return notes();
+  }
+
   FOURGE_DEVICE void finish_tile(const typename Config::Decoder& decoder, Sums& sums) {
     const Product& product = parameters_.product;
-    cursor_.wait_until_full();
+    if constexpr (!Config::kGrouped) cursor_.wait_until_full();
     const int rows[2] = {own_row(product, 0), own_row(product, 1)};
-    const int parts = uniform(notes_.parts);
+    const int parts = Config::kGrouped ? 0 : uniform(notes().parts);
     float factors[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) factors[r] = decoder.restore(r, notes_.row_scales[rows[r]]) * product.alpha;
-    if (parts != 0) {
-      // Each block's windows are its own, so parts are added at their true scale.
-      scale_tokens<0, Config::kTokens / 2>(sums, sums, true);
-#pragma unroll
-      for (int i = 0; i < Config::kTokens / 2; ++i) sums[i] *= factors[row_of_sum(i)];
-      factors[0] = factors[1] = 1;
-      if (parts == kPublishes) publish(parameters_.exchange, sums);
-      if (parts != kPublishes) collect<Config::kCluster>(parameters_.exchange, parts, sums);
+    for (int r = 0; r < 2; ++r) factors[r] = decoder.restore(r, notes().row_scales[rows[r]]) * product.alpha;
+    if constexpr (!Config::kGrouped) {
+      if (parts != 0) exchange(parts, factors, sums);
     }
     if (parts != kPublishes) store(sums, rows, factors, parts == 0);
     cursor_.release(), cursor_.advance();
@@ -44,12 +44,24 @@ class Epilogue {
   FOURGE_DEVICE void end() { output_.end(); }
 
  private:
+  [[nodiscard]] FOURGE_DEVICE const Notes& notes() const { return notes_[Config::kNoteStages == 1 ? 0 : cursor_.stage()]; }
+
+  // Each block's windows are its own, so parts are added at their true scale.
+  FOURGE_DEVICE void exchange(int parts, float (&factors)[2], Sums& sums) const {
+    scale_tokens<0, Config::kTokens / 2>(sums, sums, true);
+#pragma unroll
+    for (int i = 0; i < Config::kTokens / 2; ++i) sums[i] *= factors[row_of_sum(i)];
+    factors[0] = factors[1] = 1;
+    if (parts == kPublishes) publish(parameters_.exchange, sums);
+    if (parts != kPublishes) collect<Config::kCluster>(parameters_.exchange, parts, sums);
+  }
+
   template <int First, int Count>
   FOURGE_DEVICE void scale_tokens(const Sums& sums, float* to, bool really) const {
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
       const float2 scales =
-          really ? reinterpret_cast<const float2*>(notes_.token_scales)[First + i + lane_in_quad()]
+          really ? reinterpret_cast<const float2*>(notes().token_scales)[First + i + lane_in_quad()]
                  : float2{1, 1};
       const float* from = sums + First + i;
       to[i] = from[0] * scales.x, to[i + 1] = from[1] * scales.y, to[i + 2] = from[2] * scales.x,
@@ -73,12 +85,12 @@ class Epilogue {
                            bool scales_tokens) {
     const Product& product = parameters_.product;
     const bool gated = product.gate.enabled != 0;
-    const Origin origin{uniform(notes_.origin.batch), uniform(notes_.origin.row),
-                        uniform(notes_.origin.token)};
-    const float biases[2] = {notes_.biases[rows[0]], notes_.biases[rows[1]]};
+    const Origin origin{uniform(notes().origin.batch), uniform(notes().origin.row),
+                        uniform(notes().origin.token)};
+    const float biases[2] = {notes().biases[rows[0]], notes().biases[rows[1]]};
     Place at{origin.batch, origin.token, (origin.row + warp_index() / 4 * kHalfRows) >> (gated ? 1 : 0)};
     if (at.column >= product.out.tensor.columns) return;
-    const int end = min(origin.token + Config::kTokens, static_cast<int>(product.x.rows));
+    const int end = uniform(notes().end);
 #pragma unroll 1
     for (; at.row < end; at.row += Config::kOutputTokens) {
       float values[kPart];
@@ -87,18 +99,18 @@ class Epilogue {
       for (int i = 0; i < kPart; ++i)
         values[i] = fmaf(values[i], factors[row_of_sum(i)], biases[row_of_sum(i)]);
       if (gated) {
-        if (product.preactivation.type != FOURGE_NONE) store_preactivation(at, origin.row, rows, values);
+        if (!Config::kGrouped && product.preactivation.type != FOURGE_NONE) store_preactivation(at, origin.row, rows, values);
         float results[kPart / 2];
         gate(values, results);
-        output_.store(at, results);
+        output_.store(at, results, notes());
       } else {
         with_function([&](auto function) {
 #pragma unroll
           for (float& value : values) value = function(value);
         });
-        output_.store(at, values);
+        output_.store(at, values, notes());
       }
-      output_.flush(at, gated);
+      output_.flush(at, gated, notes());
     }
   }
 
@@ -140,9 +152,9 @@ class Epilogue {
   }
 
   const Parameters& parameters_;
-  const Notes& notes_;
+  const Notes* notes_;
   typename Config::NoteCursor cursor_;
-  Output<Config> output_;
+  Output output_;
 };
 
 }  // namespace fourge::gpu::sm90

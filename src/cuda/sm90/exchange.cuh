@@ -1,13 +1,9 @@
 // Adding up a tile whose K was split between blocks. Each warp deals with the same warp of the others.
 #pragma once
 
-#include <cuda/atomic>
-
 #include "cuda/sm90/config.cuh"
 
 namespace fourge::gpu::sm90 {
-
-using Flag = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
 
 FOURGE_DEVICE int exchange_slot(int block) { return block * kConsumerWarps + threadIdx.x / kWarp; }
 
@@ -18,21 +14,15 @@ FOURGE_DEVICE void publish(const Exchange& exchange, const float (&sums)[Count])
   for (int i = 0; i < Count; i += 4)
     __stcg(own + i / 4 * kWarp, float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
   __syncwarp();
-  if (lane_index() == 0)
-    Flag(exchange.flags[exchange_slot(blockIdx.x)]).store(exchange.ready, cuda::memory_order_release);
+  if (lane_index() == 0) exchange.flags.raise(exchange_slot(blockIdx.x));
 }
 
 // The parts come from the clusters just before this one, and are added nearest first.
 template <int Cluster, int Count>
 FOURGE_DEVICE void collect(const Exchange& exchange, int parts, float (&sums)[Count]) {
-  // The lanes spin together: after a divergent wait ptxas stops using uniform registers, in the main loop
-  // too.
   for (int first = 0; first < parts; first += kWarp) {
     const int part = min(first + lane_index(), parts - 1);
-    const Flag flag(exchange.flags[exchange_slot(blockIdx.x - (part + 1) * Cluster)]);
-    spin_until(
-        [&] { return __all_sync(kAllLanes, flag.load(cuda::memory_order_acquire) == exchange.ready); });
-    flag.store(0, cuda::memory_order_relaxed);
+    exchange.flags.take(exchange_slot(blockIdx.x - (part + 1) * Cluster));
   }
   __syncwarp();
   // Each round trip to L2 brings as many parts as the registers allow.

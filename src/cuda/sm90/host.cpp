@@ -1,7 +1,6 @@
 #include "cuda/sm90/host.hpp"
 
 #include <array>
-#include <random>
 
 #include "common/error.hpp"
 #include "cuda/product.hpp"
@@ -45,11 +44,6 @@ CUtensorMap map_lines(const fourge_tensor& tensor, int box_rows, int line_bytes)
   if (result != CUDA_SUCCESS)
     fail(FOURGE_RUNTIME_ERROR, "CUDA failed while describing a tensor to the copy engine: error ", result);
   return map;
-}
-
-uint64_t fresh_flag() {
-  thread_local std::mt19937_64 generator(std::random_device{}());
-  return generator() | 1;
 }
 
 }  // namespace fourge::gpu::sm90

@@ -4,6 +4,7 @@
 
 #include "cuda/sm90/epilogue.cuh"
 #include "cuda/sm90/mainloop.cuh"
+#include "cuda/sm90/output.cuh"
 #include "cuda/sm90/producers.cuh"
 
 namespace fourge::gpu::sm90 {
@@ -14,7 +15,7 @@ FOURGE_DEVICE void consume(const Parameters& parameters, typename Config::Shared
   __syncwarp();
   shared.table.fill(kConsumerThreads);
   MainLoop<Config> loop(parameters.product, shared);
-  Epilogue<Config> epilogue(parameters, shared);
+  Epilogue<Config, Parameters, Output<Config>> epilogue(parameters, shared);
   WorkQueue queue = own_work<Config>(parameters);
   Work work;
   bool more = queue.next(work);
@@ -40,20 +41,17 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     prefetch_map(parameters.x);
     if (parameters.copies_output) prefetch_map(parameters.out);
   } else if (threadIdx.x == kWarp) {
-    shared.weight_barriers.initialize();
-    shared.token_barriers.initialize();
-    shared.note_barriers.initialize();
-    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    shared.initialize_barriers();
   }
   __syncthreads();
   if constexpr (Config::kCluster > 1) synchronize_cluster();
 
   if (warp >= kConsumerWarps) {
-    if constexpr (Config::kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    Config::become_producer();
     if (threadIdx.x == kConsumerThreads) load_weights<Config>(parameters, shared);
     if (warp == kConsumerWarps + 1) load_tokens_and_notes<Config>(parameters, shared);
   } else {
-    if constexpr (Config::kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    Config::become_consumer();
     consume<Config>(parameters, shared);
   }
   // The other block may still be releasing stages here.

@@ -15,8 +15,8 @@ inline bool can_copy_output(const Product& product) {
 
 template <fourge_type Operand>
 void launch_product(const Queue& queue, const Plan& plan, const Product& product, char* workspace) {
-  with_config_and_format<true>(plan.config, product.w.type, [&]<int Index, class Format>() {
-    using Kernel = Config<Index, Format, ElementOf<Operand>>;
+  with_dense_config<Family::kWgmma>(plan.config, product.w.type, [&]<class Choice, class Format>() {
+    using Kernel = Config<Choice, Format, ElementOf<Operand>>;
     static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
     const bool copies_output = can_copy_output(product);
     const Parameters parameters{map_lines(product.x, Kernel::kTokens / Kernel::kCluster),
@@ -28,7 +28,7 @@ void launch_product(const Queue& queue, const Plan& plan, const Product& product
                                 product,
                                 plan.schedule,
                                 {reinterpret_cast<float4*>(workspace + plan.workspace.partial_sums),
-                                 reinterpret_cast<uint64_t*>(workspace + plan.workspace.flags), fresh_flag()},
+                                 {reinterpret_cast<uint64_t*>(workspace + plan.workspace.flags), fresh_flag()}},
                                 plan.prefetch_steps,
                                 copies_output};
     queue.launch(

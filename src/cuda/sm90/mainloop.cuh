@@ -12,7 +12,6 @@ namespace fourge::gpu::sm90 {
 
 template <class Config>
 class MainLoop {
-  using Sums = typename Config::Sums;
   using Decoder = typename Config::Decoder;
   static constexpr int kStagesPerRound = kSlicesPerRound / Config::kSlicesPerStage;
 
@@ -23,7 +22,8 @@ class MainLoop {
         tokens_(shared.token_barriers),
         decoder_(product) {}
 
-  FOURGE_DEVICE void multiply(int first_step, int end_step, Sums& sums) {
+  template <int Count>
+  FOURGE_DEVICE void multiply(int first_step, int end_step, float (&sums)[Count]) {
     weights_.wait_until_full();
     decoder_.begin_tile(shared_.table, shared_.band_rows[weights_.stage()]);
     decoder_.open(stage(), first_step);
@@ -53,17 +53,18 @@ class MainLoop {
   }
 
   // Leaves the last stage of tokens held.
-  FOURGE_DEVICE void start_round(Fragments& fragments, Sums& sums) {
+  template <int Count>
+  FOURGE_DEVICE void start_round(Fragments& fragments, float (&sums)[Count]) {
     constexpr int kBatch = 4 * Config::kSlicesPerStage;
     pin(fragments);
     pin(sums);
     tokens_.wait_until_full();
-    start_batch<typename Config::Element, kBatch>(fragments, shared_.tokens[tokens_.stage()], sums);
+    start_batch<typename Config::Element, kBatch, Config::kTokens>(fragments, shared_.tokens[tokens_.stage()], sums);
     if constexpr (kStagesPerRound == 2) {
       const auto first = tokens_;
       tokens_.advance();
       tokens_.wait_until_full();
-      start_batch<typename Config::Element, kBatch>(fragments + kBatch, shared_.tokens[tokens_.stage()],
+      start_batch<typename Config::Element, kBatch, Config::kTokens>(fragments + kBatch, shared_.tokens[tokens_.stage()],
                                                     sums);
       wait_for_batches<1>(sums);
       first.release();

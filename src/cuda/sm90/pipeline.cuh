@@ -3,22 +3,12 @@
 
 #include <cuda/ptx>
 
+#include "cuda/flags.cuh"
 #include "cuda/sm90/tile.cuh"
 
 namespace fourge::gpu::sm90 {
 
 namespace ptx = cuda::ptx;
-
-// A wait that cannot end is a fault; it stops the kernel after seconds rather than hang the GPU. It
-// does so by a bad store, since with `trap` ptxas ignores the registers that setmaxnreg grants.
-template <class Done>
-FOURGE_DEVICE void spin_until(const Done& done) {
-  constexpr int kMostTries = 1 << 26;
-#pragma unroll 1
-  for (int tries = 0; !done(); ++tries) {
-    if (tries == kMostTries) asm volatile("st.global.u32 [%0], 0;" ::"l"(uint64_t{0}));
-  }
-}
 
 // Barrier 0 is the block's.
 FOURGE_DEVICE void synchronize_consumers() {
@@ -35,16 +25,24 @@ FOURGE_DEVICE void synchronize_cluster() {
   ptx::barrier_cluster_wait();
 }
 
+// In place of a cluster's size, where the launch sets it.
+inline constexpr int kAnyCluster = 0;
+
+template <int Cluster>
+FOURGE_DEVICE int cluster_size() {
+  return Cluster == kAnyCluster ? ptx::get_sreg_cluster_nctarank() : Cluster;
+}
+
 // `Cluster` blocks fill and release each stage together.
 template <int Stages, int Cluster>
 struct Barriers {
   uint64_t full[Stages];
   uint64_t empty[Stages];
 
-  FOURGE_DEVICE void initialize() {
+  FOURGE_DEVICE void initialize(int fillers = 1) {
     for (int stage = 0; stage < Stages; ++stage) {
-      ptx::mbarrier_init(&full[stage], 1);
-      ptx::mbarrier_init(&empty[stage], kConsumerWarps * Cluster);
+      ptx::mbarrier_init(&full[stage], fillers);
+      ptx::mbarrier_init(&empty[stage], kConsumerWarps * cluster_size<Cluster>());
     }
   }
 };
@@ -67,6 +65,11 @@ class Cursor {
   FOURGE_DEVICE void mark_full() const {
     __syncwarp();
     if (lane_index() == 0) ptx::mbarrier_arrive(&barriers_.full[stage_]);
+  }
+
+  // By each of the stage's fillers. It counts once that thread's cp.async copies have arrived.
+  FOURGE_DEVICE void mark_copied() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barriers_.full[stage_])) : "memory");
   }
 
   // For a producer, once the stage is empty. Returns the barrier that the copies of `bytes` must signal.
@@ -94,7 +97,7 @@ class Cursor {
       asm volatile(
           "{ .reg .pred p; .reg .b32 remote; setp.lt.u32 p, %1, %2; mapa.shared::cluster.u32 remote, %0, %1;"
           "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(barrier)),
-          "r"(lane_index()), "n"(Cluster)
+          "r"(lane_index()), "r"(cluster_size<Cluster>())
           : "memory");
     }
   }

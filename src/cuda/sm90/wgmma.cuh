@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <utility>
 
 #include "cuda/elements.cuh"
@@ -24,8 +25,13 @@ struct Instruction;
 inline constexpr auto kAlongK = cute::SM90::GMMA::Major::K;
 FOURGE_INSTRUCTIONS(16)
 FOURGE_INSTRUCTIONS(32)
+FOURGE_INSTRUCTIONS(48)
 FOURGE_INSTRUCTIONS(64)
+FOURGE_INSTRUCTIONS(96)
 FOURGE_INSTRUCTIONS(128)
+FOURGE_INSTRUCTIONS(160)
+FOURGE_INSTRUCTIONS(192)
+FOURGE_INSTRUCTIONS(224)
 FOURGE_INSTRUCTIONS(256)
 #undef FOURGE_INSTRUCTIONS
 
@@ -36,8 +42,8 @@ FOURGE_DEVICE void wait_for_batches(float (&sums)[Count]) {
   if (Running == 0) pin(sums);
 }
 
-// Starts sums += weights x tokens, for a stage of tokens.
-template <class Element, int Batch, int Count>
+// Starts sums += weights x tokens, for the first 2 x Count of a stage's `Tokens`.
+template <class Element, int Batch, int Tokens, int Count>
 FOURGE_DEVICE void start_batch(const uint32_t (*weights)[4], const void* stage, float (&sums)[Count]) {
   // 128-byte swizzle, with groups of eight tokens 1024 bytes apart; addresses count 16 bytes.
   constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{1024 / 16} << 32;
@@ -45,7 +51,7 @@ FOURGE_DEVICE void start_batch(const uint32_t (*weights)[4], const void* stage, 
   cute::warpgroup_arrive();
 #pragma unroll
   for (int i = 0; i < Batch; ++i) {
-    const uint32_t address = tokens + (i / 4 * 2 * Count * kLineBytes + i % 4 * 32) / 16;
+    const uint32_t address = tokens + (i / 4 * Tokens * kLineBytes + i % 4 * 32) / 16;
     const auto& w = weights[i];
     [&]<int... Index>(std::integer_sequence<int, Index...>) {
       Instruction<Element, 2 * Count>::fma(w[0], w[1], w[2], w[3], kLayout | address, sums[Index]...);

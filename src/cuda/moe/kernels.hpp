@@ -1,0 +1,50 @@
+// The launches of a mixture of experts.
+#pragma once
+
+#include "cuda/moe/groups.hpp"
+#include "cuda/moe/plan.hpp"
+#include "cuda/runtime.hpp"
+
+namespace fourge::gpu {
+
+// Writes a grouped product's x. If `sorts`, the same launch fills `groups` and adds to the counts.
+struct Dispatch {
+  ExpertInput input;
+  OperandForm form;
+  fourge_tensor operand;
+  Groups groups;
+  bool sorts;
+  int32_t* expert_counts;
+};
+
+void dispatch(const Queue& queue, const Dispatch& job);
+
+// Adds up each token's terms, which have a row for each pair, with the biases and the residual.
+void combine(const Queue& queue, const MoeCall& call, const fourge_tensor& terms);
+
+// One projection for each pair on its own. The first writes a row for each pair, the second the result.
+struct PairProduct : Product {
+  ExpertInput input;
+  bool weighs;  // the routing weights multiply the first projection's input, or the second's result
+  bool follows_first;
+  int32_t* expert_counts;
+};
+
+namespace sm80 {
+
+template <fourge_type Operand>
+void launch_pairs(const Queue& queue, const Projection& plan, const PairProduct& product, bool second);
+
+template <fourge_type Operand>
+void launch_grouped(const Queue& queue, const Projection& plan, const GroupedProduct& product);
+
+}  // namespace sm80
+
+namespace sm90 {
+
+template <fourge_type Operand>
+void launch_grouped(const Queue& queue, const Projection& plan, const GroupedProduct& product);
+
+}
+
+}  // namespace fourge::gpu

@@ -1,0 +1,135 @@
+// Turns a plan into launches.
+#include "cuda/moe/moe.hpp"
+
+#include "cuda/moe/kernels.hpp"
+#include "cuda/rows/rows.hpp"
+
+namespace fourge::gpu {
+namespace {
+
+Product projection_of(const MoeCall& call, const fourge_experts& experts, const fourge_tensor& out) {
+  Product product{fourge_linear_defaults(), false};
+  product.w = experts.w;
+  product.bias = experts.bias;
+  product.out = {out, out.type, 0};
+  product.precision = call.precision;
+  return product;
+}
+
+Product first_product(const MoeCall& call, const fourge_tensor& hidden) {
+  Product product = projection_of(call, call.up, hidden);
+  product.activation = call.activation;
+  product.gate = call.gate;
+  return product;
+}
+
+void run_pairs(const Queue& queue, const MoePlan& plan, const MoeCall& call, char* workspace) {
+  const auto launch = [&](const Projection& projection, PairProduct product, bool second) {
+    product.split_tokens = splits(product.input);
+    (projection.operand == FOURGE_BF16 ? sm80::launch_pairs<FOURGE_BF16> : sm80::launch_pairs<FOURGE_FP16>)(queue, projection, product, second);
+  };
+  const ExpertInput hidden = second_input(call, Family::kPairs, workspace + plan.hidden_at);
+  const bool on_input = call.weights_on_input != 0;
+  if (!call.is_down_only()) {
+    const ExpertInput input = first_input(call);
+    launch(plan.first, {first_product(call, hidden.x), input, on_input && !input.weighs, false, call.expert_counts}, false);
+  }
+  Product second = projection_of(call, call.down, call.out);
+  second.residual = call.residual;
+  launch(plan.second, {second, hidden, !on_input, !call.is_down_only(), nullptr}, true);
+}
+
+class GroupedRun {
+ public:
+  GroupedRun(const Queue& queue, const MoePlan& plan, const MoeCall& call, char* workspace)
+      : queue_(queue),
+        plan_(plan),
+        call_(call),
+        workspace_(workspace),
+        groups_{at<int>(plan.pairs_at), at<int>(plan.tokens_at), at<TokenTile>(plan.tiles_at), plan.most_tiles, plan.tile_tokens, plan.granule},
+        hidden_(second_input(call, plan.family(), workspace + plan.hidden_at)),
+        terms_(pair_rows(call, call.out.type, call.out.columns, workspace + plan.terms_at)) {}
+
+  void run() const {
+    if (pair_count(call_.routing) > 0) {
+      if (!call_.is_down_only()) first();
+      second();
+    }
+    if (call_.out.columns > 0) combine(queue_, call_, terms_);
+  }
+
+ private:
+  template <class T>
+  [[nodiscard]] T* at(size_t offset) const {
+    return reinterpret_cast<T*>(workspace_ + offset);
+  }
+
+  void first() const {
+    const ExpertInput input = first_input(call_);
+    GroupedProduct product = grouped(first_product(call_, hidden_.x), plan_.first, input);
+    product.weighs = call_.weights_on_input != 0 && !input.weighs;
+    product.pairs_output = plan_.family() == Family::kGrouped && plan_.second.form == OperandForm::kAsGiven;
+    dispatch(queue_, {input, plan_.first.form, product.x, groups_, true, call_.expert_counts});
+    multiply(plan_.first, product);
+  }
+
+  void second() const {
+    const OperandForm form = plan_.second.form;
+    GroupedProduct product = grouped(projection_of(call_, call_.down, terms_), plan_.second, hidden_);
+    product.bias = {};  // added with the sum, which spares the epilogue a second factor for each token
+    product.output_rows = groups_.pairs;
+    product.weighs = call_.weights_on_input == 0;
+    product.follows_first = !call_.is_down_only();
+    if (!call_.is_down_only() && form == OperandForm::kW4a8) {
+      quantize(queue_, {hidden_.x, product.x, 0});
+    } else if (call_.is_down_only() || form != OperandForm::kAsGiven) {
+      dispatch(queue_, {hidden_, form, product.x, groups_, call_.is_down_only(), nullptr});
+    }
+    multiply(plan_.second, product);
+  }
+
+  [[nodiscard]] GroupedProduct grouped(const Product& base, const Projection& plan, const ExpertInput& input) const {
+    GroupedProduct product{base, groups_, nullptr, nullptr, call_.routing, false, false, false};
+    product.split_tokens = plan.form == OperandForm::kSplit;
+    if (input.x_rows != RowsBy::kPlace) product.input_rows = is_shared_by_slots(input) ? groups_.tokens : groups_.pairs;
+    product.x = input.x;
+    if (plan.form != OperandForm::kAsGiven)
+      product.x = fourge_matrix(plan.operand, operand_rows(input, plan.form), input.x.columns, workspace_ + plan.operand_at);
+    if (plan.form == OperandForm::kW4a8 || (plan.form != OperandForm::kAsGiven && (input.rounds || !is_plain(input.x.type)))) {
+      product.x.global_scale = at<float>(plan.scales_at);
+      product.x.global_scope = FOURGE_PER_ROW;
+    } else if (is_plain(product.x.type)) {
+      product.x.global_scale = nullptr;
+    }
+    return product;
+  }
+
+  void multiply(const Projection& plan, const GroupedProduct& product) const {
+    const bool bf16 = plan.operand == FOURGE_BF16;
+    if (product.w.rows == 0) return;
+    if (plan_.family() == Family::kGeneral) {
+      (bf16 ? sm80::launch_grouped<FOURGE_BF16> : sm80::launch_grouped<FOURGE_FP16>)(queue_, plan, product);
+    } else if constexpr (FOURGE_HOPPER != 0) {
+      const auto sixteen_bit = bf16 ? sm90::launch_grouped<FOURGE_BF16> : sm90::launch_grouped<FOURGE_FP16>;
+      (plan.operand == FOURGE_W4A8 ? sm90::launch_grouped<FOURGE_FP8> : sixteen_bit)(queue_, plan, product);
+    }
+  }
+
+  const Queue& queue_;
+  const MoePlan& plan_;
+  const MoeCall& call_;
+  char* workspace_;
+  Groups groups_;
+  ExpertInput hidden_;
+  fourge_tensor terms_;
+};
+
+}  // namespace
+
+void moe(const Queue& queue, const MoeCall& call, char* workspace) {
+  const MoePlan plan = plan_moe(queue.device(), call);
+  if (plan.family() == Family::kPairs) return run_pairs(queue, plan, call, workspace);
+  GroupedRun(queue, plan, call, workspace).run();
+}
+
+}  // namespace fourge::gpu

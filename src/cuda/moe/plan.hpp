@@ -1,0 +1,51 @@
+// How a mixture of experts will run. Like a product's plan it is pure host code, and never sees the ids.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/configs.hpp"
+#include "cuda/device.hpp"
+#include "cuda/moe/input.hpp"
+
+namespace fourge::gpu {
+
+// What a grouped product reads.
+enum class OperandForm {
+  kAsGiven,  // no launch has to prepare it
+  kNatural,  // 16 bits
+  kPaired,   // 16 bits, in PairedOrder
+  kSplit,    // fp32, as two bf16 rows
+  kW4a8,
+};
+
+struct Projection {
+  int config;  // in kMoeConfigs
+  OperandForm form;
+  fourge_type operand;
+  int cluster;
+  // For pairs:
+  int splits;  // warps that share a pair
+  int warps;
+  int held_bytes;  // of a warp's part of its token
+  int least_shared_bytes;
+  // Offsets in the workspace:
+  size_t operand_at, scales_at;
+};
+
+struct MoePlan {
+  Projection first, second;
+  int most_tiles, tile_tokens, granule;
+  size_t pairs_at, tokens_at, tiles_at, hidden_at, terms_at;
+  size_t workspace_bytes;
+
+  [[nodiscard]] Family family() const { return kMoeConfigs.at(second.config).family; }
+};
+
+inline int64_t operand_rows(const ExpertInput& input, OperandForm form) {
+  return int64_t{row_count(input)} * (form == OperandForm::kSplit ? 2 : 1);
+}
+
+MoePlan plan_moe(const Device& device, const MoeCall& call);
+fourge_plan describe(const MoePlan& plan);
+
+}  // namespace fourge::gpu

@@ -1,0 +1,145 @@
+// Sorting pairs by expert. Each block counts all the pairs and then places its own share, so blocks need
+// not meet. The order within an expert varies from call to call, but no result depends on it.
+#pragma once
+
+#include <cub/warp/warp_scan.cuh>
+
+#include "cuda/moe/groups.hpp"
+#include "cuda/primitives.cuh"
+
+namespace fourge::gpu {
+
+struct Sort {
+  fourge_routing routing;
+  Groups groups;
+  int32_t* expert_counts;
+  int experts;
+  int blocks;
+};
+
+class Sorter {
+  static constexpr int kWidths = kWarp;  // of tiles, in granules
+  using Scan = cub::WarpScan<int>;
+
+ public:
+  struct Shared {
+    int counts[2][FOURGE_MOST_EXPERTS];
+    int tiles_by_width[kWidths];
+    int placed, tiles;
+    Scan::TempStorage scan;
+  };
+
+  FOURGE_DEVICE Sorter(const Sort& sort, Shared& shared)
+      : sort_(sort),
+        shared_(shared),
+        share_(ceil_div(pair_count(sort.routing), sort.blocks)),
+        first_(blockIdx.x * share_),
+        end_(min(first_ + share_, pair_count(sort.routing))) {
+    for (int expert = threadIdx.x; expert < sort.experts; expert += blockDim.x) next_place(expert) = load(expert) = 0;
+    if (threadIdx.x < kWidths) shared.tiles_by_width[threadIdx.x] = 0;
+    __syncthreads();
+  }
+
+  FOURGE_DEVICE void run() {
+    for_each_pair(0, pair_count(sort_.routing),
+                  [&](int pair, int expert) { atomicAdd(&shared_.counts[pair < first_ ? 0 : 1][expert], 1); });
+    __syncthreads();
+    if (threadIdx.x < kWarp) find_first_places();
+    __syncthreads();
+    if (blockIdx.x == 0) list_tiles();
+    const Groups& groups = sort_.groups;
+    for_each_pair(first_, end_, [&](int pair, int expert) {
+      const int place = atomicAdd(&next_place(expert), 1);
+      groups.pairs[place] = pair;
+      groups.tokens[place] = static_cast<uint32_t>(pair) / top_k(sort_.routing);
+    });
+    for (int place = max(first_, shared_.placed) + threadIdx.x; place < end_; place += blockDim.x) groups.pairs[place] = -1;
+  }
+
+ private:
+  // Until find_first_places() these count an expert's pairs before the block's share, and from it on.
+  FOURGE_DEVICE int& next_place(int expert) { return shared_.counts[0][expert]; }
+  FOURGE_DEVICE int& load(int expert) { return shared_.counts[1][expert]; }
+
+  template <class Body>
+  FOURGE_DEVICE void for_each_pair(int first, int end, const Body& body) const {
+    constexpr int kAtOnce = 12;
+#pragma unroll 1
+    for (first += threadIdx.x; first < end; first += kAtOnce * blockDim.x) {
+      int64_t ids[kAtOnce];
+      const auto read = [&](const auto* all) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) ids[i] = first + i * blockDim.x < end ? all[first + i * blockDim.x] : -1;
+      };
+      const void* all = sort_.routing.ids;
+      sort_.routing.id_bytes == 8 ? read(static_cast<const int64_t*>(all)) : read(static_cast<const int32_t*>(all));
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (static_cast<uint64_t>(ids[i]) < static_cast<uint64_t>(sort_.experts))
+          body(first + i * blockDim.x, static_cast<int>(ids[i]));
+      }
+    }
+  }
+
+  // By one warp.
+  FOURGE_DEVICE void find_first_places() {
+    int placed = 0;
+#pragma unroll 4
+    for (int first = 0; first < sort_.experts; first += kWarp) {
+      const int expert = first + lane_index();
+      const int total = expert < sort_.experts ? next_place(expert) + load(expert) : 0;
+      int before;
+      int sum;
+      Scan(shared_.scan).ExclusiveSum(total, before, sum);
+      if (expert < sort_.experts) next_place(expert) += placed + before, load(expert) = total;
+      placed += sum;
+    }
+    if (lane_index() == 0) shared_.placed = placed;
+  }
+
+  // An expert's load is cut into equal tiles.
+  struct Cut {
+    int tiles, tokens, width;
+  };
+
+  template <class Body>
+  FOURGE_DEVICE void for_each_cut(const Body& body) {
+    const Groups& groups = sort_.groups;
+    for (int expert = threadIdx.x; expert < sort_.experts; expert += blockDim.x) {
+      const uint32_t pairs = load(expert);
+      if (pairs == 0) continue;
+      const int tiles = ceil_div(pairs, groups.tile_tokens);
+      const int width = ceil_div(pairs, tiles * groups.granule);
+      body(expert, Cut{tiles, width * groups.granule, width});
+    }
+  }
+
+  // With the widest tiles first, those that run together take equally long.
+  FOURGE_DEVICE void list_tiles() {
+    const Groups& groups = sort_.groups;
+    const auto claim = [&](Cut cut) { return atomicAdd(&shared_.tiles_by_width[kWidths - cut.width], cut.tiles); };
+    for_each_cut([&](int /*expert*/, Cut cut) { claim(cut); });
+    __syncthreads();
+    if (threadIdx.x < kWarp) {
+      int& tiles = shared_.tiles_by_width[threadIdx.x];
+      int all;
+      Scan(shared_.scan).ExclusiveSum(tiles, tiles, all);
+      if (threadIdx.x == 0) shared_.tiles = all;
+    }
+    __syncthreads();
+    for_each_cut([&](int expert, Cut cut) {
+      TokenTile* tile = groups.tiles + claim(cut);
+      for (int done = 0; done < load(expert); done += cut.tokens)
+        *tile++ = {expert, next_place(expert) + done, min(cut.tokens, load(expert) - done)};
+      if (sort_.expert_counts != nullptr) atomicAdd(sort_.expert_counts + expert, load(expert));
+    });
+    for (int index = shared_.tiles + threadIdx.x; index < groups.most_tiles; index += blockDim.x) groups.tiles[index] = {};
+    __syncthreads();
+  }
+
+  const Sort& sort_;
+  Shared& shared_;
+  int share_, first_, end_;
+};
+
+}  // namespace fourge::gpu

@@ -1,0 +1,149 @@
+// A mixture of experts for few tokens, with no sorting: each (token, slot) pair is a product of its own.
+//
+// A block of the first projection takes some rows of one pair's expert, and its warps split K. A block of
+// the second takes some columns of one token's result, and its warps split the slots, and then K.
+#pragma once
+
+#include "cuda/dispatch.cuh"
+#include "cuda/moe/kernels.hpp"
+#include "cuda/sm80/epilogue.cuh"
+#include "cuda/sm80/held_token.cuh"
+#include "cuda/sm80/warp_product.cuh"
+
+namespace fourge::gpu::sm80 {
+
+struct PairParameters {
+  PairProduct product;
+  int splits;      // warps that share a pair
+  int held_bytes;  // of a warp's part of its token
+};
+
+// A warp's shared memory: its stages, and then its part of the token.
+template <class Config>
+struct PairMemory {
+  float* stages;
+  uint32_t token;
+
+  FOURGE_DEVICE PairMemory(const PairParameters& parameters, float* memory)
+      : stages(memory + warp_index() * (Config::kTeamBytes / 4)),
+        token(shared_address(memory) + blockDim.x / kWarp * Config::kTeamBytes + warp_index() * parameters.held_bytes) {}
+};
+
+struct OnePair {
+  int pair, rows;
+  float factor;
+
+  [[nodiscard]] FOURGE_DEVICE int count() const { return rows; }
+  [[nodiscard]] FOURGE_DEVICE float scale(int /*token*/) const { return factor; }
+  [[nodiscard]] FOURGE_DEVICE Place output(int /*token*/, int column) const { return {0, pair, column}; }
+};
+
+// In both kernels the blocks that may share weights are adjacent, so that they meet in L2.
+template <class Config>
+__global__ void __maxnreg__(Config::kRegisters) first_pair_kernel(const __grid_constant__ PairParameters parameters) {
+  extern __shared__ __align__(16) float memory[];
+  __shared__ typename Config::Table table;
+  const PairProduct& product = parameters.product;
+  const fourge_routing& routing = product.input.routing;
+  const int pair = blockIdx.x % pair_count(routing);
+  const int group = blockIdx.x / pair_count(routing) * (Config::kRows / 16);
+  const int token_row = static_cast<uint32_t>(pair) / top_k(routing);
+  const Steps steps{warp_index(), parameters.splits};
+  const PairMemory<Config> own(parameters, memory);
+  const HeldToken<Config> token(product, steps, own.token);
+  table.fill(blockDim.x);
+  touch(static_cast<const char*>(routing.ids) + int64_t{pair} * routing.id_bytes, true);
+  __syncthreads();
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  const int expert = expert_of(routing, pair, product.w.batches);
+  if (expert < 0) return;
+  const Origin tile{expert, group, 0};
+  WarpProduct<Config, HeldToken<Config>> warp(product, tile, steps, table, token, own.stages);
+  const float scale = token.take(token_row, pair, expert);
+  warp.start();
+  Epilogue<Config> epilogue(product, tile);
+  const float weight = product.weighs ? routing_weight(routing, pair) : 1;
+  if (product.expert_counts != nullptr && group == 0 && threadIdx.x == 0) atomicAdd(product.expert_counts + expert, 1);
+  warp.run();
+  warp.leave_sums();
+  __syncthreads();
+  epilogue.finish_tile(OnePair{pair, product.split_tokens ? 2 : 1, scale * weight}, steps.stride, memory);
+}
+
+// A warp's part of one pair's term, for the row of the tile that is the lane's.
+template <class Config>
+FOURGE_DEVICE float pair_term(const PairProduct& product, const typename Config::Table& table,
+                              const PairMemory<Config>& own, Origin tile, Steps steps, int pair) {
+  const int row = lane_index() % Config::kRows;
+  const HeldToken<Config> token(product, steps, own.token);
+  WarpProduct<Config, HeldToken<Config>> warp(product, tile, steps, table, token, own.stages);
+  warp.start();
+  RowAffine affine(product, tile.batch, Config::weight_row(product, tile.group + row / 16, row % 8, row / 8 % 2));
+  const float weight = product.weighs ? routing_weight(product.input.routing, pair) : 1;
+  wait_for_earlier_kernels();
+  const float scale = token.take(pair, pair, tile.batch);
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  warp.run();
+  warp.leave_sums();
+  __syncwarp();
+  const float sum = own.stages[Config::sum_slot(0, row)] + (product.split_tokens ? own.stages[Config::sum_slot(1, row)] : 0);
+  __syncwarp();
+  const float bias = affine.bias(product.bias.type);
+  return weight * fmaf(sum * scale, affine.scale() * Config::window_factor(), steps.first == 0 ? bias : 0);
+}
+
+template <class Config>
+__global__ void __maxnreg__(Config::kRegisters) second_pair_kernel(const __grid_constant__ PairParameters parameters) {
+  extern __shared__ __align__(16) float memory[];
+  __shared__ typename Config::Table table;
+  const PairProduct& product = parameters.product;
+  const fourge_routing& routing = product.input.routing;
+  const int token = blockIdx.x % token_count(routing);
+  const int group = blockIdx.x / token_count(routing) * (Config::kRows / 16);
+  const int warps = blockDim.x / kWarp;
+  const Steps steps{warp_index() % parameters.splits, parameters.splits};
+  const PairMemory<Config> own(parameters, memory);
+  table.fill(blockDim.x);
+  __syncthreads();
+  // The first projection starts this kernel only once all before it have ended. So the routing and the
+  // weights are final, and can be read while it runs.
+  if (!product.follows_first) wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  float total = 0;
+#pragma unroll 1
+  for (int slot = warp_index() / parameters.splits; slot < top_k(routing); slot += warps / parameters.splits) {
+    const int pair = token * top_k(routing) + slot;
+    const int expert = uniform(expert_of(routing, pair, product.w.batches));
+    if (expert >= 0) total += pair_term<Config>(product, table, own, {expert, group, 0}, steps, pair);
+    if (expert == kBadExpert) total = float_of(kNanBits);
+  }
+  wait_for_earlier_kernels();
+  own.stages[lane_index()] = total;
+  const int row = threadIdx.x;
+  const int column = Config::column(product, group + row / 16, row % 8, row / 8 % 2);
+  const bool stores = row < Config::kRows && column < product.out.tensor.columns;
+  const float residual = stores && product.residual.type != FOURGE_NONE ? load_element(product.residual, 0, token, column) : 0;
+  __syncthreads();
+  if (!stores) return;
+#pragma unroll 4
+  for (int warp = 1; warp < warps; ++warp) total += memory[warp * (Config::kTeamBytes / 4) + row];
+  store_element(product.out.tensor, 0, token, column, total + residual);
+}
+
+template <fourge_type Operand>
+void launch_pairs(const Queue& queue, const Projection& plan, const PairProduct& product, bool second) {
+  with_moe_config<Family::kPairs>(plan.config, product.w.type, [&]<class Choice, class Format>() {
+    using Kernel = Config<Choice, Format, ElementOf<Operand>>;
+    const fourge_routing& routing = product.input.routing;
+    const int blocks = Kernel::row_tiles(product) * (second ? token_count(routing) : pair_count(routing));
+    const int shared_bytes = larger(plan.warps * (Kernel::kTeamBytes + plan.held_bytes),
+                                    plan.least_shared_bytes - static_cast<int>(sizeof(typename Kernel::Table)));
+    queue.launch(second ? second_pair_kernel<Kernel> : first_pair_kernel<Kernel>,
+                 {dim3(blocks), plan.warps * kWarp, shared_bytes}, {product, plan.splits, plan.held_bytes});
+  });
+}
+
+}  // namespace fourge::gpu::sm80

@@ -1,0 +1,95 @@
+// Hopper's persistent product over groups. It has the dense kernel's main loop and epilogue, but reads its
+// tiles from the list that sorting left, and multiplies each only as wide as its tokens need.
+#pragma once
+
+#include "cuda/dispatch.cuh"
+#include "cuda/moe/kernels.hpp"
+#include "cuda/sm90/epilogue.cuh"
+#include "cuda/sm90/grouped/output.cuh"
+#include "cuda/sm90/grouped/producers.cuh"
+#include "cuda/sm90/host.hpp"
+#include "cuda/sm90/mainloop.cuh"
+
+namespace fourge::gpu::sm90 {
+
+template <class Config, int Width = granule_of(Config::kTokens)>
+FOURGE_DEVICE void multiply_tokens(MainLoop<Config>& loop, int count, int steps, typename Config::Sums& sums) {
+  if constexpr (Width < Config::kTokens) {
+    if (count > Width) return multiply_tokens<Config, Width + granule_of(Config::kTokens)>(loop, count, steps, sums);
+  }
+  loop.multiply(0, steps, reinterpret_cast<float(&)[Width / 2]>(sums));
+}
+
+template <class Config>
+FOURGE_DEVICE void consume_groups(const GroupedParameters& parameters, typename Config::Shared& shared) {
+  shared.table.fill(kConsumerThreads);
+  MainLoop<Config> loop(parameters.product, shared);
+  Epilogue<Config, GroupedParameters, ScatteredOutput<Config>> epilogue(parameters, shared);
+  synchronize_consumers();
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  while (true) {
+    const auto& notes = epilogue.next_notes();
+    const int count = uniform(notes.end - notes.origin.token);
+    if (count == 0) return;
+    typename Config::Sums sums = {};
+    multiply_tokens<Config>(loop, count, parameters.steps, sums);
+    epilogue.finish_tile(loop.decoder(), sums);
+  }
+}
+
+template <class Config>
+__global__ void __launch_bounds__(Config::kThreads, 1) grouped_kernel(const __grid_constant__ GroupedParameters parameters) {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
+  const int warp = warp_index();
+  const bool gathers = parameters.product.input_rows != nullptr;
+  if (threadIdx.x == 0) {
+    prefetch_map(parameters.w);
+    if (!gathers) prefetch_map(parameters.x);
+  } else if (threadIdx.x == kWarp) {
+    shared.initialize_barriers(gathers ? kGatherThreads : 1);
+  }
+  __syncthreads();
+  synchronize_cluster();
+
+  if (warp >= kConsumerWarps) {
+    Config::become_producer();
+    if (warp == kConsumerWarps) {
+      if (lane_index() == 0) load_expert_weights<Config>(parameters, shared);
+    } else if (warp == kConsumerWarps + 1) {
+      take_notes<Config>(parameters, shared);
+    } else if (gathers) {
+      gather_tokens<Config>(parameters, shared);
+    } else if (threadIdx.x == kConsumerThreads + 2 * kWarp) {
+      copy_tokens<Config>(parameters, shared);
+    }
+  } else {
+    Config::become_consumer();
+    consume_groups<Config>(parameters, shared);
+  }
+  // The other block may still be releasing stages here.
+  if (cluster_size<kAnyCluster>() > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
+}
+
+template <fourge_type Operand>
+void launch_grouped(const Queue& queue, const Projection& plan, const GroupedProduct& product) {
+  with_moe_config<Family::kGrouped>(plan.config, product.w.type, [&]<class Choice, class Format>() {
+    using Kernel = Config<Choice, Format, ElementOf<Operand>>;
+    static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
+    const int row_tiles = static_cast<int>(ceil_div(product.w.rows, kRows * plan.cluster));
+    const int clusters = static_cast<int>(
+        smaller<int64_t>(queue.device().sms / plan.cluster, int64_t{product.groups.most_tiles} * row_tiles));
+    const GroupedParameters parameters{
+        product.input_rows == nullptr ? map_lines(product.x, granule_of(Kernel::kTokens)) : CUtensorMap{},
+        map_lines(product.w, has_halves(product) ? kHalfRows : kRows),
+        product,
+        row_tiles,
+        static_cast<int>(ceil_div(product.w.columns, kPackedStep)),
+        clusters / row_tiles,
+        clusters % row_tiles};
+    queue.launch(grouped_kernel<Kernel>, {dim3(clusters * plan.cluster), Kernel::kThreads, kSharedBytes, plan.cluster}, parameters);
+  });
+}
+
+}  // namespace fourge::gpu::sm90

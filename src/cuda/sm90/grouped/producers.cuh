@@ -1,0 +1,123 @@
+// The warps that feed the grouped kernel's rings. Rows of a stage past the tile's last token keep whatever
+// they hold; their sums are never stored.
+#pragma once
+
+#include "cuda/sm90/grouped/queue.cuh"
+#include "cuda/sm90/notes.cuh"
+#include "cuda/sm90/weight_copies.cuh"
+
+namespace fourge::gpu::sm90 {
+
+inline constexpr int kGatherThreads = 2 * kWarp;
+
+template <class Config>
+FOURGE_DEVICE void load_expert_weights(const GroupedParameters& parameters, typename Config::Shared& shared) {
+  typename Config::WeightCursor cursor(shared.weight_barriers);
+  TileQueue queue(parameters);
+  Origin at;
+  for (int count; queue.next(at, count);) {
+    const WeightCopies<Config> copies(parameters.product, parameters.w, at);
+#pragma unroll 1
+    for (int step = 0; step < parameters.steps; ++step, cursor.advance()) copies.load(step, shared, cursor);
+  }
+}
+
+// Notes without tokens tell the consumers to stop.
+template <class Config>
+FOURGE_DEVICE void take_notes(const GroupedParameters& parameters, typename Config::Shared& shared) {
+  const GroupedProduct& product = parameters.product;
+  typename Config::NoteCursor cursor(shared.note_barriers);
+  TileQueue queue(parameters);
+  wait_for_earlier_kernels();
+  Origin at;
+  for (int count; queue.next(at, count); cursor.advance()) {
+    NoteTaker<Config> taker(product, at, at.token + count, [&](int place) {
+      return TokenNote{token_factor(product, place), row_at(product.output_rows, place)};
+    });
+    cursor.wait_until_empty();
+    taker.write(product, 0, shared.notes[cursor.stage()]);
+    cursor.mark_full();
+  }
+  cursor.wait_until_empty();
+  if (lane_index() == 0) shared.notes[cursor.stage()].end = shared.notes[cursor.stage()].origin.token = 0;
+  cursor.mark_full();
+}
+
+// For an x whose rows are places. The blocks of a cluster take turns to load a box into all of them.
+template <class Config>
+FOURGE_DEVICE void copy_tokens(const GroupedParameters& parameters, typename Config::Shared& shared) {
+  constexpr int kBox = granule_of(Config::kTokens);
+  typename Config::TokenCursor cursor(shared.token_barriers);
+  TileQueue queue(parameters);
+  const int cluster = cluster_size<kAnyCluster>();
+  wait_for_earlier_kernels();
+  Origin at;
+  for (int count; queue.next(at, count);) {
+#pragma unroll 1
+    for (int slice = 0; slice < parameters.steps * Config::kSlices; cursor.advance()) {
+      cursor.wait_until_empty();
+      uint64_t* barrier = cursor.expect(round_up(count, kBox) * kLineBytes * Config::kSlicesPerStage);
+#pragma unroll
+      for (int i = 0; i < Config::kSlicesPerStage; ++i, ++slice) {
+#pragma unroll 1
+        for (int token = ptx::get_sreg_cluster_ctarank() * kBox; token < count; token += cluster * kBox) {
+          uint8_t* target = shared.tokens[cursor.stage()][i] + token * kLineBytes;
+          const int32_t from[3] = {slice * kLineBytes, at.token + token, 0};
+          if (cluster == 1) {
+            ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier);
+          } else {
+            ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier, uint16_t{3});
+          }
+        }
+      }
+    }
+  }
+}
+
+// The copy engine cannot gather rows, so eight threads copy each token's line.
+template <class Config>
+FOURGE_DEVICE void gather_tokens(const GroupedParameters& parameters, typename Config::Shared& shared) {
+  constexpr int kChunks = kLineBytes / 16;
+  constexpr int kAtOnce = kGatherThreads / kChunks;
+  constexpr int kPasses = Config::kTokens / kAtOnce;
+  constexpr int kGranule = granule_of(Config::kTokens) / kAtOnce;  // in passes
+  const fourge_tensor& x = parameters.product.x;
+  const uint32_t row_bytes = Config::Element::kBytes == 1 ? W4a8::row_bytes(x.columns) : 2 * x.columns;
+  const int chunk = threadIdx.x % kChunks;
+  const int token = threadIdx.x % kGatherThreads / kChunks;
+  typename Config::TokenCursor cursor(shared.token_barriers);
+  TileQueue queue(parameters);
+  wait_for_earlier_kernels();
+  Origin at;
+  for (int count; queue.next(at, count);) {
+    uint32_t rows[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      rows[pass] = parameters.product.input_rows[at.token + min(token + pass * kAtOnce, count - 1)];
+#pragma unroll 1
+    for (int slice = 0; slice < parameters.steps * Config::kSlices; cursor.advance()) {
+      cursor.wait_until_empty();
+#pragma unroll
+      for (int i = 0; i < Config::kSlicesPerStage; ++i, ++slice) {
+        const uint32_t target = shared_address(shared.tokens[cursor.stage()][i]) + swizzled(token, chunk);
+        const uint32_t offset = slice * kLineBytes + 16 * chunk;
+        const int bytes = Config::Element::kBytes == 1 || offset < row_bytes ? 16 : 0;
+        const char* first_row = static_cast<const char*>(x.data) + offset;
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          if (pass % kGranule == 0 && pass * kAtOnce >= count) break;
+          // With the address worked out here, the compiler cannot keep every row's in two registers.
+          asm volatile(
+              "{ .reg .u64 from; mad.wide.u32 from, %1, %2, %3; cp.async.cg.shared.global [%0], [from], 16, %4; }" ::"r"(
+                  target + pass * kAtOnce * kLineBytes),
+              "r"(rows[pass]), "r"(row_bytes), "l"(first_row), "r"(bytes)
+              : "memory");
+        }
+      }
+      cursor.mark_copied();
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+}  // namespace fourge::gpu::sm90

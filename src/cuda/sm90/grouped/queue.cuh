@@ -1,0 +1,51 @@
+// The grouped kernel's parameters, and which tiles a block takes.
+#pragma once
+
+#include "cuda/moe/groups.hpp"
+#include "cuda/sm90/config.cuh"
+
+namespace fourge::gpu::sm90 {
+
+struct GroupedParameters {
+  CUtensorMap x, w;  // x only if its rows are places
+  GroupedProduct product;
+  int row_tiles;  // for clusters
+  int steps;
+  int tiles_apart, rows_apart;  // the number of clusters, in token tiles and row tiles
+};
+
+// Clusters take tiles in turn, rows first, so those that run together share tokens and then weights.
+// Each producer has its own queue, and reads one tile ahead.
+class TileQueue {
+ public:
+  FOURGE_DEVICE explicit TileQueue(const GroupedParameters& parameters) : parameters_(parameters) {
+    const uint32_t cluster = ptx::get_sreg_clusterid_x();
+    index_ = cluster / parameters.row_tiles;
+    row_tile_ = cluster % parameters.row_tiles;
+    if (!parameters.product.follows_first) wait_for_earlier_kernels();
+    read();
+  }
+
+  FOURGE_DEVICE bool next(Origin& at, int& count) {
+    const int row_tile = row_tile_ * cluster_size<kAnyCluster>() + ptx::get_sreg_cluster_ctarank();
+    at = {ahead_.expert, row_tile * kRows, ahead_.first};
+    count = ahead_.count;
+    index_ += parameters_.tiles_apart;
+    row_tile_ += parameters_.rows_apart;
+    if (row_tile_ >= parameters_.row_tiles) row_tile_ -= parameters_.row_tiles, ++index_;
+    read();
+    return count > 0;
+  }
+
+ private:
+  FOURGE_DEVICE void read() {
+    const Groups& groups = parameters_.product.groups;
+    ahead_ = groups.tiles[min(index_, groups.most_tiles - 1)];
+  }
+
+  const GroupedParameters& parameters_;
+  int index_, row_tile_;
+  TokenTile ahead_;
+};
+
+}  // namespace fourge::gpu::sm90

@@ -1,6 +1,6 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-target_sources(fourge PRIVATE backend.cpp scales.cpp threads.cpp)
+target_sources(fourge PRIVATE backend.cpp route.cpp scales.cpp threads.cpp)
 target_link_libraries(fourge PRIVATE OpenMP::OpenMP_CXX)
 
 # Compiles kernels/ once more, into the namespace fourge::cpu::<name>. They are optimized in every
@@ -8,8 +8,8 @@ target_link_libraries(fourge PRIVATE OpenMP::OpenMP_CXX)
 function(fourge_add_kernel_set name)
   set(target fourge_cpu_${name})
   add_library(${target} OBJECT kernels/element_decoder.cpp kernels/encoders.cpp kernels/epilogue.cpp
-                               kernels/linear.cpp kernels/norm.cpp kernels/pieces.cpp kernels/quantize.cpp
-                               kernels/set.cpp)
+                               kernels/linear.cpp kernels/moe.cpp kernels/norm.cpp kernels/pieces.cpp
+                               kernels/quantize.cpp kernels/set.cpp kernels/tile.cpp kernels/tokens.cpp)
   target_link_libraries(${target} PRIVATE fourge_settings)
   target_compile_definitions(${target} PRIVATE FOURGE_ISA=${name} FOURGE_ISA_NAME="${name}"
                                                FOURGE_ISA_HEADER="cpu/simd/${name}.hpp")

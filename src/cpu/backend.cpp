@@ -9,6 +9,7 @@
 #include "common/error.hpp"
 #include "cpu/int8_block.hpp"
 #include "cpu/kernel_set.hpp"
+#include "cpu/route.hpp"
 #include "cpu/scales.hpp"
 
 namespace fourge::cpu {
@@ -27,6 +28,12 @@ std::vector<const KernelSet*> runnable_sets() {
 #endif
   sets.push_back(&portable::kKernels);
   return sets;
+}
+
+fourge_plan plan_for(const KernelSet& set, size_t workspace_bytes) {
+  fourge_plan plan{workspace_bytes, {}};
+  std::string_view(set.name).copy(plan.kernel, sizeof(plan.kernel) - 1);
+  return plan;
 }
 
 class CpuBackend final : public Backend {
@@ -73,14 +80,27 @@ class CpuBackend final : public Backend {
   [[nodiscard]] fourge_plan plan_linear(const fourge_context& /*context*/,
                                         const fourge_linear_args& args) const override {
     const KernelSet& set = set_for(args.config);
-    fourge_plan plan{set.linear_workspace_bytes(args), {}};
-    std::string_view(set.name).copy(plan.kernel, sizeof(plan.kernel) - 1);
-    return plan;
+    return plan_for(set, set.linear_workspace_bytes(args));
   }
 
   void linear(const fourge_context& context, const fourge_linear_args& args) const override {
     prepare_scales(args.out);
     set_for(args.config).linear(context, args);
+  }
+
+  void route(const fourge_context& context, const fourge_route_args& args) const override {
+    cpu::route(context, args);
+  }
+
+  [[nodiscard]] std::span<const char* const> moe_configs(int /*device*/) const override { return names_; }
+
+  [[nodiscard]] fourge_plan plan_moe(const fourge_context& /*context*/, const MoeCall& call) const override {
+    const KernelSet& set = set_for(call.config);
+    return plan_for(set, set.moe_workspace_bytes(call));
+  }
+
+  void moe(const fourge_context& context, const MoeCall& call) const override {
+    set_for(call.config).moe(context, call);
   }
 
  private:

@@ -1,7 +1,7 @@
 // The operations that are compiled once for each instruction set.
 #pragma once
 
-#include "fourge/fourge.h"
+#include "format/moe.hpp"
 
 namespace fourge::cpu {
 
@@ -12,6 +12,8 @@ struct KernelSet {
   void (*norm)(const fourge_context&, const fourge_norm_args&);
   size_t (*linear_workspace_bytes)(const fourge_linear_args&);
   void (*linear)(const fourge_context&, const fourge_linear_args&);
+  size_t (*moe_workspace_bytes)(const MoeCall&);
+  void (*moe)(const fourge_context&, const MoeCall&);
 };
 
 namespace avx512 {

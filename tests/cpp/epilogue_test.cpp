@@ -29,13 +29,11 @@ class Epilogue : public KernelTest {
     run_linear(args);
     EXPECT_EQ(z.values(), ungated.values());
 
-    const int64_t run = interleave == 0 ? shape.columns : interleave;
+    const std::vector<double> sums = z.values();
     const Tensor expected(FOURGE_FP32, shape);
     expected.fill([&](int64_t token, int64_t column) {
-      const int64_t first = column / run * 2 * run + column % run;
-      const double gate = std::min(z.at(token, first + (up_first ? run : 0)), 2.0);
-      const double up = std::clamp(z.at(token, first + (up_first ? 0 : run)), -2.0, 2.0);
-      return gate / (1 + std::exp(-1.75 * gate)) * (up + 1);
+      return reference::gated(args.gate, FOURGE_SILU, std::span(sums).subspan(token * w.rows, w.rows),
+                              column);
     });
     EXPECT_LT(relative_error(out.values(), expected.values()), 1e-6);
   }

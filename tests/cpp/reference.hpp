@@ -1,10 +1,12 @@
 // The formats and activations in fp64, from their definitions. It shares no code with the library.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <limits>
 #include <numbers>
+#include <span>
 
 #include "fourge/fourge.h"
 
@@ -80,6 +82,18 @@ inline double activate(fourge_activation activation, double v) {
     default:
       return v;
   }
+}
+
+// A column of the gated result, from a row of Z.
+inline double gated(const fourge_gate& options, fourge_activation activation, std::span<const double> z,
+                    int64_t column) {
+  const int64_t run = options.interleave == 0 ? std::ssize(z) / 2 : options.interleave;
+  const int64_t first = column / run * 2 * run + column % run;
+  const double limit = options.clamp;
+  const double gate = std::min(z[first + (options.up_first != 0 ? run : 0)], limit);
+  const double up = std::clamp(z[first + (options.up_first != 0 ? 0 : run)], -limit, limit);
+  const double alpha = activation == FOURGE_SILU ? options.alpha : 1;
+  return activate(activation, alpha * gate) / alpha * (up + options.up_offset);
 }
 
 }  // namespace reference

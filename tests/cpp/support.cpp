@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <thread>
 
 namespace {
 
@@ -210,12 +211,7 @@ fourge_linear_args linear_args(const Tensor& x, const Tensor& w, const Tensor& o
 }
 
 void run_linear(const fourge_linear_args& args, fourge_context context) {
-  fourge_plan plan{};
-  EXPECT_OK(fourge_linear_plan(&context, &args, &plan));
-  const Buffer workspace(plan.workspace_bytes, FOURGE_WORKSPACE_ALIGNMENT);
-  context.workspace = workspace.data();
-  context.workspace_bytes = plan.workspace_bytes;
-  EXPECT_OK(fourge_linear(&context, &args));
+  run_planned(fourge_linear_plan, fourge_linear, args, context);
 }
 
 std::vector<double> exact_product(const Tensor& x, const Tensor& w) {
@@ -249,6 +245,19 @@ std::vector<std::string> cpu_configs() {
     names.emplace_back(name);
   }
   return names;
+}
+
+fourge_context context_with(int threads, fourge_parallel_for pool) {
+  fourge_context context = kCpu;
+  context.threads = threads;
+  context.parallel_for = pool;
+  return context;
+}
+
+void thread_for_each(int64_t count, void (*body)(int64_t, int64_t, void*), void* state) {
+  std::vector<std::thread> threads;
+  for (int64_t i = count; i > 0; --i) threads.emplace_back(body, i - 1, i, state);
+  for (std::thread& thread : threads) thread.join();
 }
 
 std::string KernelTest::name(const testing::TestParamInfo<ParamType>& info) {

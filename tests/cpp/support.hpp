@@ -97,12 +97,24 @@ void expect_staged_bytes(const Tensor& plain, const std::function<void(const fou
 
 fourge_linear_args linear_args(const Tensor& x, const Tensor& w, const Tensor& out);
 // With a workspace of just the planned size.
+template <class Plan, class Run, class Args>
+void run_planned(Plan make_plan, Run run, const Args& args, fourge_context context = kCpu) {
+  fourge_plan plan{};
+  EXPECT_OK(make_plan(&context, &args, &plan));
+  const Buffer workspace(plan.workspace_bytes, FOURGE_WORKSPACE_ALIGNMENT);
+  context.workspace = workspace.data();
+  context.workspace_bytes = plan.workspace_bytes;
+  EXPECT_OK(run(&context, &args));
+}
 void run_linear(const fourge_linear_args& args, fourge_context context = kCpu);
 // x . transpose(w) in fp64, row by row.
 std::vector<double> exact_product(const Tensor& x, const Tensor& w);
 double relative_error(std::span<const double> found, std::span<const double> expected);
 
 std::vector<std::string> cpu_configs();
+fourge_context context_with(int threads, fourge_parallel_for pool);
+// A pool in which the last range starts first, each on a thread of its own.
+void thread_for_each(int64_t count, void (*body)(int64_t, int64_t, void*), void* state);
 
 // Runs a test on every instruction set of this machine, in every precision.
 class KernelTest : public testing::TestWithParam<std::tuple<std::string, fourge_precision>> {

@@ -8,23 +8,13 @@ namespace {
 
 std::atomic<int64_t> widest_request;
 
-// The last range starts first, each on a thread of its own.
-void thread_for_each(int64_t count, void (*body)(int64_t, int64_t, void*), void* state) {
+void recording_pool(int64_t count, void (*body)(int64_t, int64_t, void*), void* state) {
   widest_request = std::max(widest_request.load(), count);
-  std::vector<std::thread> threads;
-  for (int64_t i = count; i > 0; --i) threads.emplace_back(body, i - 1, i, state);
-  for (std::thread& thread : threads) thread.join();
+  thread_for_each(count, body, state);
 }
 
 // As a pool does when it is called from one of its own threads.
 void one_range(int64_t count, void (*body)(int64_t, int64_t, void*), void* state) { body(0, count, state); }
-
-fourge_context context_with(int threads, fourge_parallel_for pool) {
-  fourge_context context = kCpu;
-  context.threads = threads;
-  context.parallel_for = pool;
-  return context;
-}
 
 class Threads : public KernelTest {
  protected:
@@ -44,7 +34,7 @@ TEST_P(Threads, GiveTheSameBitsInAnyNumberAndPool) {
     const std::vector<uint8_t> alone = result(x, w, context_with(1, nullptr));
     widest_request = 0;
     EXPECT_EQ(result(x, w, context_with(2, nullptr)), alone);
-    EXPECT_EQ(result(x, w, context_with(3, thread_for_each)), alone);
+    EXPECT_EQ(result(x, w, context_with(3, recording_pool)), alone);
     EXPECT_EQ(result(x, w, context_with(7, one_range)), alone);
     EXPECT_EQ(widest_request, 3);
   }

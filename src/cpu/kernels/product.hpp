@@ -8,7 +8,7 @@
 
 namespace fourge::cpu::FOURGE_ISA {
 
-// Calls body(std::integral_constant<size_t, count>), for a count from 1 to kMax.
+// Calls body(std::integral_constant<size_t, count>), for a count from 1, limited to kMax.
 template <size_t kMax, class Body>
 FOURGE_INLINE void with_count(size_t count, const Body& body) {
   if constexpr (kMax > 1) {
@@ -44,8 +44,7 @@ template <class Arithmetic, size_t kCount, class Panel>
 template <class Decoder, class Arithmetic>
 class TileProduct {
  public:
-  TileProduct(const fourge_tensor& w, const PackedTokens<Arithmetic>& tokens, const Tile& tile,
-              TileValues& sums)
+  TileProduct(const fourge_tensor& w, const PackedTokens& tokens, const Tile& tile, TileValues& sums)
       : w_(w), tokens_(tokens), tile_(tile), sums_(sums) {}
 
   void compute() {
@@ -56,9 +55,11 @@ class TileProduct {
       decoders_[v] = Decoder(w_, tile_.batch, tile_.first_row + int64_t{kLanes} * smaller(v, vectors - 1));
     }
     if (tokens_.few()) {
-      with_count<Arithmetic::kUnbufferedTokens>(tile_.tokens, [&](auto count) {
-        for (int v = 0; v < vectors; ++v) multiply_unbuffered<count>(v);
-      });
+      for (int token = 0; token < tile_.tokens; token += Arithmetic::kUnbufferedTokens) {
+        with_count<Arithmetic::kUnbufferedTokens>(tile_.tokens - token, [&](auto count) {
+          for (int v = 0; v < vectors; ++v) multiply_unbuffered<count>(token, v);
+        });
+      }
     } else {
       for (int v = 0; v < vectors; v += kVectors) multiply_by_panels(v);
     }
@@ -75,8 +76,7 @@ class TileProduct {
   // Expanded weights that stay in the first-level cache while the tokens pass.
   using Panel = std::array<std::array<Weights, kVectors>, kPanelRuns>;
 
-  static_assert(Tile::kMaxTokens % Arithmetic::kTokens == 0 && kTileVectors % kVectors == 0 &&
-                kPanelRuns > 0);
+  static_assert(kTileVectors % kVectors == 0 && kPanelRuns > 0);
 
   // Calls body(run, its index in the row) for the runs from `begin` to `end`.
   template <class Body>
@@ -96,13 +96,13 @@ class TileProduct {
 
   // With few tokens, weights go from the decoder straight into the sums.
   template <size_t kCount>
-  [[gnu::noinline]] void multiply_unbuffered(int vector) {
-    const Token* tokens = tokens_.group(tile_.batch, tile_.first_token);
+  [[gnu::noinline]] void multiply_unbuffered(int token, int vector) {
+    const Token* tokens = tokens_.group<Token>(tile_.batch, tile_.first_token + token);
     Sums<kCount, 1> sums{};
     for_each_run(decoders_[vector], 0, tokens_.runs(), [&](const auto& run, int64_t at) {
       Arithmetic::multiply_once(run, tokens + at * kCount, sums);
     });
-    accumulate(sums, totals(0, vector));
+    accumulate(sums, totals(token, vector));
   }
 
   [[gnu::noinline]] void multiply_by_panels(int first_vector) {
@@ -114,8 +114,8 @@ class TileProduct {
                      [&](const auto& run, int64_t at) { Arithmetic::expand(run, panel[at - begin][v]); });
       }
       for (int token = 0; token < tile_.tokens; token += Arithmetic::kTokens) {
-        const Token* group = tokens_.group(tile_.batch, tile_.first_token + token);
-        with_count<Arithmetic::kTokens>(smaller(tile_.tokens - token, Arithmetic::kTokens), [&](auto count) {
+        const Token* group = tokens_.group<Token>(tile_.batch, tile_.first_token + token);
+        with_count<Arithmetic::kTokens>(tile_.tokens - token, [&](auto count) {
           multiply_panel<Arithmetic, count>(panel, end - begin, group + begin * count,
                                             totals(token, first_vector));
         });
@@ -136,7 +136,7 @@ class TileProduct {
   }
 
   const fourge_tensor& w_;
-  const PackedTokens<Arithmetic>& tokens_;
+  const PackedTokens& tokens_;
   const Tile& tile_;
   TileValues& sums_;
   std::array<Decoder, kTileVectors> decoders_;

@@ -51,13 +51,18 @@ class GatedTiles : public std::array<Tile, 2> {
   fourge_gate within_;
 };
 
+// Shares out `tokens` about evenly, in whole groups.
+FOURGE_INLINE int64_t tokens_per_tile(int64_t tokens, int group) {
+  const int most = Tile::kMaxTokens / group * group;
+  return round_up(ceil_div(tokens, ceil_div(tokens, most)), group);
+}
+
 // Successive tiles go down the weights with the same tokens, which stay in the cache.
 class DenseSchedule {
  public:
-  // Tiles start at multiples of `token_group`, which divides Tile::kMaxTokens.
   DenseSchedule(const fourge_tensor& out, int token_group)
       : out_(out),
-        tile_tokens_(round_up(ceil_div(out.rows, ceil_div(out.rows, Tile::kMaxTokens)), token_group)),
+        tile_tokens_(tokens_per_tile(out.rows, token_group)),
         token_tiles_(ceil_div(out.rows, tile_tokens_)),
         row_tiles_(ceil_div(out.columns, Tile::kRows)) {}
 

@@ -24,7 +24,8 @@ add_library(fourge_settings INTERFACE)
 target_include_directories(fourge_settings INTERFACE include src)
 target_compile_options(fourge_settings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -ffp-contract=off>)
 
-add_library(fourge SHARED src/ops/checks.cpp src/ops/entry.cpp src/ops/linear.cpp src/ops/norm.cpp src/ops/quantize.cpp src/ops/storage.cpp)
+add_library(fourge SHARED src/ops/checks.cpp src/ops/entry.cpp src/ops/linear.cpp src/ops/moe.cpp src/ops/norm.cpp
+                          src/ops/product.cpp src/ops/quantize.cpp src/ops/route.cpp src/ops/routing.cpp src/ops/storage.cpp)
 target_include_directories(fourge PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_definitions(fourge PRIVATE FOURGE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(fourge PRIVATE fourge_settings)

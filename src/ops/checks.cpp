@@ -72,6 +72,11 @@ std::ostream& operator<<(std::ostream& stream, Shape shape) {
   return stream << shape.tensor.rows << ", " << shape.tensor.columns << ']';
 }
 
+void check_alignment(const char* name, const void* pointer, int bytes) {
+  require(reinterpret_cast<uintptr_t>(pointer) % bytes == 0, name, " is ", pointer,
+          ", but must be aligned to ", bytes, " bytes");
+}
+
 void check_layout(const char* name, const fourge_tensor& t) {
   const int type = number_in(t.type);
   require(type > FOURGE_NONE && std::cmp_less(type, kTypeNames.size()), name, ".type is ", type,
@@ -186,6 +191,10 @@ fourge_output checked_output(const fourge_context& context, fourge_output out, c
             " with no scale given, so it needs a global_scale with the scope FOURGE_PER_ROW");
   }
   return out;
+}
+
+void check_one_matrix(const char* name, const fourge_tensor& t) {
+  require(t.batches == 1, name, " is ", Shape{t}, ", but must be one matrix, with a row for each token");
 }
 
 void check_same_shape(const char* name, const fourge_tensor& t, const char* other_name,

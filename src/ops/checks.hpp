@@ -28,6 +28,9 @@ std::ostream& operator<<(std::ostream& stream, Shape shape);
 inline bool is_absent(const fourge_tensor& t) { return number_in(t.type) == FOURGE_NONE; }
 inline bool is_empty(const fourge_tensor& t) { return t.batches == 0 || t.rows == 0 || t.columns == 0; }
 
+// Accepts NULL.
+void check_alignment(const char* name, const void* pointer, int bytes);
+
 // Type, block and sizes; no pointers.
 void check_layout(const char* name, const fourge_tensor& tensor);
 // The layout, and the pointers and strides that its type needs.
@@ -48,6 +51,7 @@ void check_vector(const char* name, const fourge_tensor& tensor, const char* tar
 void check_broadcast(const char* name, const fourge_tensor& tensor, const char* target_name,
                      const fourge_tensor& target, bool may_be_fp8 = false);
 
+void check_one_matrix(const char* name, const fourge_tensor& tensor);
 void check_same_shape(const char* name, const fourge_tensor& tensor, const char* other_name,
                       const fourge_tensor& other);
 

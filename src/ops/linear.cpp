@@ -1,9 +1,6 @@
-#include <algorithm>
-#include <string_view>
-#include <utility>
-
 #include "ops/checks.hpp"
 #include "ops/entry.hpp"
+#include "ops/product.hpp"
 
 namespace fourge {
 namespace {
@@ -21,18 +18,6 @@ void check_operands(const fourge_linear_args& args) {
           "; smooth it before it is quantized");
 }
 
-void check_gate(const fourge_gate& gate, const fourge_tensor& w) {
-  constexpr int kLongestRun = 64;
-  const int run = gate.interleave;
-  require(run >= 0 && run <= kLongestRun && (run & (run - 1)) == 0, "interleave is ", run,
-          ", but must be a power of two up to ", kLongestRun);
-  require(w.rows % (2 * int64_t{larger(run, 1)}) == 0, "w is ", Shape{w},
-          ", but a gate needs its rows to be a multiple of ", 2 * larger(run, 1));
-  require(gate.clamp > 0, "clamp is ", gate.clamp, ", but must be positive");
-  require(is_finite(gate.alpha), "gate_alpha is ", gate.alpha, ", but must be finite");
-  require(is_finite(gate.up_offset), "up_offset is ", gate.up_offset, ", but must be finite");
-}
-
 void check_product_shape(const char* name, const fourge_tensor& t, const fourge_linear_args& args,
                          int64_t columns) {
   fourge_tensor expected = args.x;
@@ -45,13 +30,8 @@ void check_product_shape(const char* name, const fourge_tensor& t, const fourge_
 void check_results(const fourge_linear_args& args) {
   const fourge_tensor& out = args.out.tensor;
   check_product_shape("out", out, args, args.gate.enabled != 0 ? args.w.rows / 2 : args.w.rows);
-  // Tiles are written while others still read x.
-  const auto overwrites_x = [&](const fourge_tensor& t) {
-    return !is_absent(t) && !is_empty(t) && !is_empty(args.x) && t.data == args.x.data;
-  };
-  require(!overwrites_x(out) && !overwrites_x(args.preactivation),
-          overwrites_x(out) ? "out" : "preactivation",
-          " is at the address of x, but must not share its memory");
+  check_apart("out", out, "x", args.x);
+  check_apart("preactivation", args.preactivation, "x", args.x);
   if (!is_absent(args.preactivation)) {
     require(args.gate.enabled != 0, "preactivation is given, but only a gated product has one");
     check_plain_output("preactivation", args.preactivation);
@@ -64,39 +44,14 @@ void check_results(const fourge_linear_args& args) {
   require(is_absent(args.residual_gate) || !is_absent(args.residual),
           "residual_gate is given, but residual is not");
   check_broadcast("residual_gate", args.residual_gate, "the result", out);
-  require(reinterpret_cast<uintptr_t>(args.amax) % sizeof(float) == 0, "amax is ", args.amax,
-          ", but must be aligned to 4 bytes");
-}
-
-void check_bias(const fourge_tensor& bias, const fourge_tensor& w) {
-  if (is_absent(bias)) return;
-  check_plain("bias", bias);
-  require(bias.columns == w.rows, "bias has ", bias.columns, " values, but w is ", Shape{w});
-  require(bias.rows == 1 && (bias.batches == 1 || bias.batches == w.batches), "bias is ", Shape{bias},
-          ", but must be one row, or one for each matrix of w, which is ", Shape{w});
+  check_alignment("amax", args.amax, sizeof(float));
 }
 
 void check_options(const fourge_context& context, const fourge_linear_args& args) {
-  const int activation = number_in(args.activation);
-  const int precision = number_in(args.precision);
-  require(activation >= FOURGE_IDENTITY && activation <= FOURGE_RELU2, "activation is ", activation,
-          ", which is not a fourge_activation");
-  require(precision >= FOURGE_PRECISION_W4A16 && precision <= FOURGE_PRECISION_W4A4, "precision is ",
-          precision, ", which is not a fourge_precision");
+  check_activation(args.activation);
+  check_precision(args.precision);
   require(is_finite(args.alpha), "alpha is ", args.alpha, ", but must be finite");
-  if (args.input_scale != nullptr && context.device == FOURGE_CPU) {
-    const float scale = *args.input_scale;
-    require(is_finite(scale) && scale >= 0, "input_scale is ", scale,
-            ", but must be finite and not negative");
-  }
-}
-
-// What follows a colon is the back end's to read.
-void check_config(std::string_view config, std::span<const char* const> known) {
-  if (std::find(known.begin(), known.end(), config.substr(0, config.find(':'))) != known.end()) return;
-  std::string names;
-  for (const char* name : known) names.append(names.empty() ? "" : ", ").append(name);
-  fail(FOURGE_INVALID_ARGUMENT, "config is '", config, "', but this device has ", names);
+  check_input_scales("input_scale", context, args.input_scale, 1);
 }
 
 // A checked call. An output whose rows have their own scales cannot be written a tile at a time, so
@@ -106,9 +61,8 @@ class Call {
   Call(const fourge_context* context, const fourge_linear_args* args)
       : backend_(backend_of(context)), context_(*context), args_(required(args, "args")) {
     check_operands(args_);
-    if (args_.gate.enabled != 0) check_gate(args_.gate, args_.w);
-    if (args_.gate.enabled == 0) args_.gate = fourge_linear_defaults().gate;
-    check_bias(args_.bias, args_.w);
+    args_.gate = checked_gate(args_.gate, "w", args_.w);
+    check_bias("bias", args_.bias, "w", args_.w);
     args_.out = checked_output(context_, args_.out, args_.x);
     check_results(args_);
     check_options(context_, args_);
@@ -153,16 +107,6 @@ const char* name_of(const fourge_linear_args* args) {
   return args != nullptr && args->gate.enabled != 0 ? "gated_linear" : "linear";
 }
 
-void check_workspace(const fourge_context& context, size_t needed) {
-  if (needed == 0) return;
-  require(context.workspace_bytes >= needed, "workspace has ", context.workspace_bytes,
-          " bytes, but this call needs ", needed);
-  require(context.workspace != nullptr &&
-              reinterpret_cast<uintptr_t>(context.workspace) % FOURGE_WORKSPACE_ALIGNMENT == 0,
-          "workspace is ", context.workspace, ", but must be memory aligned to ", FOURGE_WORKSPACE_ALIGNMENT,
-          " bytes");
-}
-
 }  // namespace
 }  // namespace fourge
 
@@ -191,9 +135,6 @@ fourge_status fourge_linear(const fourge_context* context, const fourge_linear_a
 
 const char* fourge_linear_config(int32_t device, int32_t index) {
   const char* name = nullptr;
-  guarded("linear_config", [&] {
-    const auto names = backend_of(device).linear_configs(device);
-    if (index >= 0 && std::cmp_less(index, names.size())) name = names[index];
-  });
+  guarded("linear_config", [&] { name = config_at(backend_of(device).linear_configs(device), index); });
   return name;
 }

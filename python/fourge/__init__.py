@@ -3,9 +3,18 @@
 from fourge import nn
 from fourge._library import native as _native
 from fourge.conversion import ConversionReport, convert
+from fourge.experts import moe, moe_down, route
 from fourge.functional import gated_linear, linear
 from fourge.norms import layer_norm, rms_norm
-from fourge.plans import Plan, linear_configs, plan_gated_linear, plan_linear
+from fourge.plans import (
+    Plan,
+    linear_configs,
+    moe_configs,
+    plan_gated_linear,
+    plan_linear,
+    plan_moe,
+    plan_moe_down,
+)
 from fourge.qtensor import QTensor, cat, quantize, stack
 
 __version__: str = _native.fourge_version().decode()
@@ -20,10 +29,16 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_configs",
+    "moe",
+    "moe_configs",
+    "moe_down",
     "nn",
     "plan_gated_linear",
     "plan_linear",
+    "plan_moe",
+    "plan_moe_down",
     "quantize",
     "rms_norm",
+    "route",
     "stack",
 ]

@@ -44,6 +44,12 @@ class _NoGradient(torch.autograd.Function):
         return None, *(refusal.to(dtype).expand(shape) for shape, dtype in ctx.inputs)
 
 
+def check_given(operation: str, name: str, tensor: object) -> None:
+    """PyTorch refuses every other wrong type, but passes None on as an undefined tensor."""
+    if tensor is None:
+        raise ValueError(f"{operation}: {name} is None, but must be a tensor")
+
+
 def call(operator: Any, *arguments: Any) -> Any:
     """Calls an operator, through autograd only if a gradient could be asked of the result."""
     try:

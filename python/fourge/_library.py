@@ -13,6 +13,7 @@ torch.ops.load_library(_path)
 native = ctypes.CDLL(_path)
 native.fourge_version.restype = ctypes.c_char_p
 native.fourge_linear_config.restype = ctypes.c_char_p
+native.fourge_moe_config.restype = ctypes.c_char_p
 native.fourge_torch_w4a8_row_bytes.restype = ctypes.c_int64
 native.fourge_torch_w4a8_row_bytes.argtypes = [ctypes.c_int32, ctypes.c_int64]
 
@@ -21,8 +22,16 @@ check_scales_op = torch.ops.fourge.check_scales.default
 dequantize_op = torch.ops.fourge.dequantize.default
 linear_op = torch.ops.fourge.linear.default
 linear_scales_op = torch.ops.fourge.linear_scales.default
+moe_op = torch.ops.fourge.moe.default
+moe_down_op = torch.ops.fourge.moe_down.default
+moe_down_into_op = torch.ops.fourge.moe_down_into.default
+moe_into_op = torch.ops.fourge.moe_into.default
+moe_writing_op = torch.ops.fourge.moe_writing.default
 plan_linear_op = torch.ops.fourge.plan_linear.default
+plan_moe_op = torch.ops.fourge.plan_moe.default
+plan_moe_down_op = torch.ops.fourge.plan_moe_down.default
 quantize_op = torch.ops.fourge.quantize.default
+route_op = torch.ops.fourge.route.default
 tile_scales_op = torch.ops.fourge.tile_scales.default
 
 

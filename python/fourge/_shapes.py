@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 from torch.library import register_fake
 
-from fourge._library import device_number, fused_linear_ops, linear_op, native, norm_ops
+from fourge._library import (
+    device_number,
+    fused_linear_ops,
+    linear_op,
+    moe_down_into_op,
+    moe_down_op,
+    moe_into_op,
+    moe_op,
+    moe_writing_op,
+    native,
+    norm_ops,
+)
 
 EIGHT_BIT = ("mxfp8", "fp8")
 
@@ -33,10 +44,11 @@ def tiled_bytes(rows: int, blocks: int) -> int:
 
 def _check_devices(operation: str, arguments: dict[str, Any]) -> None:
     # One meta tensor sends a call here, which would otherwise return uninitialized memory.
-    device = arguments["x"].device
+    first = next(iter(arguments))
+    device = arguments[first].device
     for name, value in arguments.items():
         if isinstance(value, Tensor) and value.device != device:
-            raise ValueError(f"{operation}: {name} is on {value.device}, but x is on {device}")
+            raise ValueError(f"{operation}: {name} is on {value.device}, but {first} is on {device}")
 
 
 def _quantized(
@@ -93,15 +105,36 @@ def _linear_scales(codes: Tensor, _scales: Tensor, _global_scale: Tensor, format
     return codes.new_empty((*codes.shape[:-1], columns_of(codes, format, block) // block))
 
 
+@register_fake("fourge::route")
+def _route(
+    logits: Tensor, top_k: int, _scoring: str, bias: Tensor | None, *_options: Any
+) -> tuple[Tensor, Tensor]:
+    _check_devices("route", {"logits": logits, "bias": bias})
+    shape = (*logits.shape[:-1], top_k)
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+
+
 # The Python function, and its result's shape, type and whether it is a stack.
 _Outline = tuple[str, Sequence[int], torch.dtype, bool]
+
+
+def _result_dtype(given: dict[str, Any], input: str) -> torch.dtype:
+    return given["out_dtype"] or (given[input].dtype if given[f"{input}_format"] is None else torch.bfloat16)
 
 
 def _outline_product(given: dict[str, Any]) -> _Outline:
     x, w, gated = given["x"], given["w"], given.get("gated")
     shape = (*x.shape[:-1], w.shape[-2] // 2 if gated else w.shape[-2])
-    dtype = given["out_dtype"] or (x.dtype if given["x_format"] is None else torch.bfloat16)
-    return "gated_linear" if gated else "linear", shape, dtype, w.dim() == 3
+    return "gated_linear" if gated else "linear", shape, _result_dtype(given, "x"), w.dim() == 3
+
+
+def _outline_moe(given: dict[str, Any]) -> _Outline:
+    return "moe", (*given["x"].shape[:-1], given["down"].shape[-2]), _result_dtype(given, "x"), False
+
+
+def _outline_moe_down(given: dict[str, Any]) -> _Outline:
+    shape = (*given["expert_ids"].shape[:-1], given["down"].shape[-2])
+    return "moe_down", shape, _result_dtype(given, "gate"), False
 
 
 def _outline_norm(given: dict[str, Any]) -> _Outline:
@@ -115,7 +148,7 @@ def _result(operator: Any, outline: Callable[[dict[str, Any]], _Outline], *argum
     if given.get("out") is not None:
         return None
     if given.get("out_format") is None:
-        return given["x"].new_empty(shape, dtype=dtype)
+        return arguments[0].new_empty(shape, dtype=dtype)
     scale = "per_row" if given["out_scale"] is None else "given"
     return _quantized(
         given["x"], shape, given["out_format"], given["out_block"], stacked=stacked, scale=scale
@@ -128,4 +161,6 @@ def _register(operators: Sequence[Any], outline: Callable[[dict[str, Any]], _Out
 
 
 _register([linear_op, *fused_linear_ops], _outline_product)
+_register([moe_op, moe_writing_op, moe_into_op], _outline_moe)
+_register([moe_down_op, moe_down_into_op], _outline_moe_down)
 _register(norm_ops, _outline_norm)

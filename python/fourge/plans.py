@@ -1,4 +1,4 @@
-"""Asks how a product would run, without running it."""
+"""Asks how a product or a mixture of experts would run, without running it."""
 
 import inspect
 import itertools
@@ -9,8 +9,16 @@ from typing import Any
 import torch
 
 from fourge._call import call
-from fourge._library import device_number, native, plan_linear_op
-from fourge._product import NO_GATE, gate_arguments, new_preactivation, product_arguments
+from fourge._library import device_number, native, plan_linear_op, plan_moe_down_op, plan_moe_op
+from fourge._product import (
+    NO_GATE,
+    gate_arguments,
+    moe_arguments,
+    moe_down_arguments,
+    new_preactivation,
+    product_arguments,
+)
+from fourge.experts import moe, moe_down
 from fourge.functional import gated_linear, linear
 
 
@@ -28,11 +36,13 @@ class Plan:
     """Why the call is not supported."""
 
 
+@torch.no_grad()
 def plan_linear(*arguments: Any, **keywords: Any) -> Plan:
     """Takes the arguments of `linear`, and writes to none. A bad one raises ValueError, as there."""
-    return _plan(NO_GATE, None, _by_name(linear, arguments, keywords))
+    return _plan(plan_linear_op, product_arguments(NO_GATE, None, **_by_name(linear, arguments, keywords)))
 
 
+@torch.no_grad()
 def plan_gated_linear(*arguments: Any, **keywords: Any) -> Plan:
     """Takes the arguments of `gated_linear`; see `plan_linear`."""
     given = _by_name(gated_linear, arguments, keywords)
@@ -40,13 +50,34 @@ def plan_gated_linear(*arguments: Any, **keywords: Any) -> Plan:
     preactivation = given.pop("preactivation_out")
     if given.pop("return_preactivation") and preactivation is None:
         preactivation = new_preactivation(given["x"], given["w"], given["out_dtype"], given["out"])
-    return _plan(gate, preactivation, given)
+    return _plan(plan_linear_op, product_arguments(gate, preactivation, **given))
+
+
+@torch.no_grad()
+def plan_moe(*arguments: Any, **keywords: Any) -> Plan:
+    """Takes the arguments of `moe`; see `plan_linear`. The plan never depends on the ids' values."""
+    return _plan(plan_moe_op, moe_arguments(**_by_name(moe, arguments, keywords)))
+
+
+@torch.no_grad()
+def plan_moe_down(*arguments: Any, **keywords: Any) -> Plan:
+    """Takes the arguments of `moe_down`; see `plan_moe`."""
+    return _plan(plan_moe_down_op, moe_down_arguments(**_by_name(moe_down, arguments, keywords)))
 
 
 def linear_configs(device: torch.device | str = "cpu") -> list[str]:
     """The kernels that the products have for a device, by the names that `config` takes."""
+    return _configs(native.fourge_linear_config, device)
+
+
+def moe_configs(device: torch.device | str = "cpu") -> list[str]:
+    """The kernels that `moe` and `moe_down` have for a device, by the names that `config` takes."""
+    return _configs(native.fourge_moe_config, device)
+
+
+def _configs(name_at: Callable[[int, int], bytes], device: torch.device | str) -> list[str]:
     number = device_number(torch.device(device))
-    names = (native.fourge_linear_config(number, index) for index in itertools.count())
+    names = (name_at(number, index) for index in itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
@@ -58,7 +89,6 @@ def _by_name(
     return bound.arguments
 
 
-@torch.no_grad()
-def _plan(gate: tuple[Any, ...], preactivation: torch.Tensor | None, given: dict[str, Any]) -> Plan:
-    supported, text, workspace = call(plan_linear_op, *product_arguments(gate, preactivation, **given))
+def _plan(operator: Any, arguments: tuple[Any, ...]) -> Plan:
+    supported, text, workspace = call(operator, *arguments)
     return Plan(True, text, workspace) if supported else Plan(False, None, 0, text)

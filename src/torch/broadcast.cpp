@@ -40,9 +40,7 @@ void* dense_copy(Call& call, const Tensor& tensor, const Sizes& sizes, const Siz
   AtenTensorHandle view = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), std::ssize(sizes), sizes.data(),
                                                         strides.data(), 0, &view));
-  const Tensor source(view);
-  Tensor copy = call.allocate(sizes, dtype_of(tensor));
-  return call.keep(torch::stable::copy_(copy, source));
+  return call.copy_of(Tensor(view));
 }
 
 // One global scale for each row of `sizes`, which has at least the operand's own rows.
@@ -111,9 +109,8 @@ fourge_tensor describe_broadcast(Call& call, const Operand& operand, const char*
   const bool is_shared = own.global_scope == FOURGE_PER_TENSOR;
   const bool fits_rows = own.global_scope == FOURGE_PER_ROW && own.batches * own.rows == t.batches * t.rows;
   t.global_scope = is_shared ? FOURGE_PER_TENSOR : FOURGE_PER_ROW;
-  t.global_scale = is_shared || fits_rows
-                       ? static_cast<float*>(call.aligned(operand.global_scale(), sizeof(float)))
-                       : row_scales(call, operand, own, sizes);
+  t.global_scale = is_shared || fits_rows ? static_cast<float*>(call.dense(operand.global_scale()))
+                                          : row_scales(call, operand, own, sizes);
   return t;
 }
 

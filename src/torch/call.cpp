@@ -30,6 +30,10 @@ int32_t torch_threads() {
 }
 
 int32_t device_of(std::string_view name, std::string_view part, const Tensor& tensor) {
+  int32_t layout = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_layout(tensor.get(), &layout));
+  require(layout == aoti_torch_layout_strided(), name, part,
+          " is sparse, but must be a dense (strided) tensor");
   if (tensor.is_cuda()) return tensor.get_device_index();
   require(tensor.is_cpu(), name, part, " is on a device that is neither the CPU nor a CUDA GPU");
   return FOURGE_CPU;
@@ -39,7 +43,23 @@ std::string device_name(int32_t device) {
   return device == FOURGE_CPU ? "cpu" : "cuda:" + std::to_string(device);
 }
 
+bool is_dense(const Tensor& tensor) {
+  return tensor.is_contiguous() &&
+         is_aligned(tensor.data_ptr(), aoti_torch_dtype_element_size(dtype_of(tensor)));
+}
+
 }  // namespace
+
+std::span<const int64_t> sizes_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return {sizes.data(), sizes.size()};
+}
+
+Dtype dtype_of(const Tensor& tensor) {
+  Dtype dtype = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
+  return dtype;
+}
 
 Call::Call(const char* name, const Tensor& first) : first_name_(name) {
   context_.device = device_of(name, "", first);
@@ -79,17 +99,22 @@ void Call::reserve_workspace(size_t bytes) {
   context_.workspace_bytes = bytes;
 }
 
-void* Call::keep(Tensor copy) { return copies_.emplace_back(std::move(copy)).data_ptr(); }
+void* Call::copy_of(const Tensor& tensor) {
+  Tensor& copy = copies_.emplace_back(allocate(sizes_of(tensor), dtype_of(tensor)));
+  return torch::stable::copy_(copy, tensor).data_ptr();
+}
 
-void* Call::aligned(const Tensor& tensor, size_t alignment) {
-  void* data = tensor.data_ptr();
-  return is_aligned(data, alignment) ? data : keep(torch::stable::clone(tensor));
+void* Call::dense(const Tensor& tensor) { return is_dense(tensor) ? tensor.data_ptr() : copy_of(tensor); }
+
+void* Call::dense_to_update(const Tensor& tensor) {
+  if (is_dense(tensor)) return tensor.data_ptr();
+  void* data = copy_of(tensor);
+  targets_and_stand_ins_.emplace_back(tensor, copies_.back());
+  return data;
 }
 
 void* Call::stand_in_for(const Tensor& target, Dtype dtype) {
-  const auto sizes = target.sizes();
-  return targets_and_stand_ins_.emplace_back(target, allocate({sizes.data(), sizes.size()}, dtype))
-      .second.data_ptr();
+  return targets_and_stand_ins_.emplace_back(target, allocate(sizes_of(target), dtype)).second.data_ptr();
 }
 
 void Call::finish() {

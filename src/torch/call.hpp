@@ -39,8 +39,11 @@ class Stack {
   void give(const T& result) {
     *next_result_++ = torch::stable::detail::from(result);
   }
-  // How many the schema returns.
-  [[nodiscard]] uint64_t results() const { return results_; }
+  // Refuses a variant of the operator that returns another number of results.
+  void check_results(uint64_t wanted) const {
+    require(results_ == wanted, "out and out_format ask for ", wanted, " results, but this operator returns ",
+            results_);
+  }
 
   // The Python function that errors name.
   [[nodiscard]] const char* operation() const { return operation_; }
@@ -59,14 +62,17 @@ class Call {
   Call(const char* name, const Tensor& first);
 
   [[nodiscard]] const fourge_context* context() const { return &context_; }
+  // Also refuses a sparse tensor.
   void check_device(std::string_view name, std::string_view part, const Tensor& tensor) const;
   [[nodiscard]] Tensor allocate(std::span<const int64_t> sizes, Dtype dtype) const;
   // PyTorch's allocator keeps it from other streams, and alive for a captured graph.
   void reserve_workspace(size_t bytes);
-  // Keeps a copy of an argument alive for the call, and returns its address.
-  void* keep(Tensor copy);
-  // The address of `tensor`, or of a copy if it is not a multiple of `alignment`.
-  void* aligned(const Tensor& tensor, size_t alignment);
+  // The address of a dense copy that lives as long as the call.
+  void* copy_of(const Tensor& tensor);
+  // The address of `tensor`, or of a copy if it has gaps or its elements are not aligned.
+  void* dense(const Tensor& tensor);
+  // The same, and finish() copies it back.
+  void* dense_to_update(const Tensor& tensor);
   // Dense memory that finish() copies to `target`.
   void* stand_in_for(const Tensor& target, Dtype dtype);
   void finish();
@@ -78,6 +84,9 @@ class Call {
   std::vector<Tensor> copies_;
   std::vector<std::pair<Tensor, Tensor>> targets_and_stand_ins_;
 };
+
+std::span<const int64_t> sizes_of(const Tensor& tensor);
+Dtype dtype_of(const Tensor& tensor);
 
 inline bool is_aligned(const void* pointer, size_t alignment) {
   return reinterpret_cast<uintptr_t>(pointer) % alignment == 0;

@@ -1,7 +1,5 @@
 #include "torch/operand.hpp"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <functional>
 #include <numeric>
 #include <utility>
@@ -70,17 +68,6 @@ std::ostream& operator<<(std::ostream& stream, DtypeName name) {
   return stream << torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(name.dtype));
 }
 
-std::span<const int64_t> sizes_of(const Tensor& tensor) {
-  const auto sizes = tensor.sizes();
-  return {sizes.data(), sizes.size()};
-}
-
-Dtype dtype_of(const Tensor& tensor) {
-  Dtype dtype = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &dtype));
-  return dtype;
-}
-
 fourge_type plain_type(const char* name, Dtype dtype) {
   if (dtype == aoti_torch_dtype_bfloat16()) return FOURGE_BF16;
   if (dtype == aoti_torch_dtype_float16()) return FOURGE_FP16;
@@ -141,11 +128,16 @@ void attach_scales(const Call& call, const char* name, const Tensor& scales, con
   layout.global_scope = scope_of(name, global_scale, layout);
 }
 
+void check_tensor(const Call& call, const char* name, const Tensor& tensor, Dtype dtype) {
+  call.check_device(name, "", tensor);
+  check_dtype(name, "", tensor, dtype);
+}
+
 const Tensor& checked_scalar(const Call& call, const char* name, const Tensor& tensor) {
   if (tensor.numel() != 1) {
     fail(FOURGE_INVALID_ARGUMENT, name, " is ", Shape{sizes_of(tensor)}, ", but must be one number");
   }
-  check_part(call, name, "", tensor, aoti_torch_dtype_float32());
+  check_tensor(call, name, tensor, aoti_torch_dtype_float32());
   return tensor;
 }
 
@@ -231,12 +223,9 @@ bool Operand::point_at_elements(fourge_tensor& layout, bool stacked) const {
 fourge_tensor Operand::describe(Call& call, bool stacked) const {
   if (!is_given()) return {};
   fourge_tensor t = layout(call, stacked);
-  if (!point_at_elements(t, stacked)) {
-    Tensor copy = call.allocate(sizes_of(data()), dtype_of(data()));
-    t.data = call.keep(torch::stable::copy_(copy, data()));
-  }
+  if (!point_at_elements(t, stacked)) t.data = call.copy_of(data());
   if (!is_aligned(t.global_scale, sizeof(float))) {
-    t.global_scale = static_cast<float*>(call.aligned(global_scale(), sizeof(float)));
+    t.global_scale = static_cast<float*>(call.copy_of(global_scale()));
   }
   return t;
 }

@@ -23,8 +23,6 @@ struct DtypeName {
 };
 std::ostream& operator<<(std::ostream& stream, DtypeName name);
 
-std::span<const int64_t> sizes_of(const Tensor& tensor);
-Dtype dtype_of(const Tensor& tensor);
 fourge_type plain_type(const char* name, Dtype dtype);
 
 // A quantized format, as a QTensor names it.
@@ -49,6 +47,8 @@ Tensor allocate_scales(const Call& call, const char* name, const fourge_tensor& 
 void attach_scales(const Call& call, const char* name, const Tensor& scales, const Tensor& global_scale,
                    fourge_tensor& layout);
 
+// Of this type, on the call's device.
+void check_tensor(const Call& call, const char* name, const Tensor& tensor, Dtype dtype);
 // One fp32 number on the call's device.
 const Tensor& checked_scalar(const Call& call, const char* name, const Tensor& tensor);
 

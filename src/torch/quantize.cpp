@@ -109,7 +109,7 @@ struct CheckScales {
     Call call("scales", scales);
     fourge_tensor layout = quantized_layout("q", format, sizes, scales.dim() == 2);
     attach_scales(call, "q", scales, global_scale, layout);
-    layout.global_scale = static_cast<float*>(call.aligned(global_scale, sizeof(float)));
+    layout.global_scale = static_cast<float*>(call.dense(global_scale));
     check(fourge_check_scales(&layout));
   }
 };

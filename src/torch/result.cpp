@@ -3,17 +3,6 @@
 namespace fourge::binding {
 namespace {
 
-struct Variant {
-  const char* suffix;
-  const char* results;
-  bool writes;
-};
-
-constexpr std::array<Variant, 4> kVariants = {{{"", "Tensor", false},
-                                               {"_writing", "Tensor", true},
-                                               {"_quantized", "(Tensor, Tensor, Tensor)", true},
-                                               {"_into", "()", true}}};
-
 // Turns each "Tensor(a!)?" into "Tensor?".
 std::string read_only(std::string arguments) {
   for (size_t at = arguments.find('('); at != std::string::npos; at = arguments.find('(')) {
@@ -59,9 +48,7 @@ Tensor allocate_global_scale(const Call& call, const fourge_tensor& layout, bool
 }
 
 void Result::check_operator(const Stack& stack) const {
-  const uint64_t results = !is_new_ ? 0 : out_.is_quantized() ? 3 : 1;
-  require(stack.results() == results, "out and out_format ask for ", results,
-          " results, but this operator returns ", stack.results());
+  stack.check_results(!is_new_ ? 0 : out_.is_quantized() ? 3 : 1);
 }
 
 void Result::allocate(const Call& call, const Sizes& sizes, bool stacked, Dtype dtype) {
@@ -90,7 +77,7 @@ fourge_output Result::describe(Call& call, const Sizes& sizes, bool stacked, Dty
   call.check_device("out_scale", "", *scale_);
   out_.use_global_scale(*scale_);
   fourge_tensor tensor = out_.describe_output(call, stacked);
-  tensor.global_scale = static_cast<float*>(call.aligned(*scale_, sizeof(float)));
+  tensor.global_scale = static_cast<float*>(call.dense(*scale_));
   return {tensor, rounding, 1};
 }
 
@@ -127,8 +114,9 @@ void Result::give(Stack& stack) const {
   stack.give(*computed_scale_);
 }
 
-void define_variants(Library& library, const std::string& name, const char* arguments) {
-  for (const Variant& variant : kVariants) {
+void define_variants(Library& library, const std::string& name, const char* arguments,
+                     std::span<const Variant> variants) {
+  for (const Variant& variant : variants) {
     std::string schema = name + variant.suffix + '(';
     schema.append(variant.writes ? arguments : read_only(arguments)).append(") -> ").append(variant.results);
     library.def(schema.c_str());
@@ -136,8 +124,9 @@ void define_variants(Library& library, const std::string& name, const char* argu
 }
 
 void implement_variants(Library& library, const std::string& name,
-                        void (*kernel)(StableIValue*, uint64_t, uint64_t)) {
-  for (const Variant& variant : kVariants) library.impl((name + variant.suffix).c_str(), kernel);
+                        void (*kernel)(StableIValue*, uint64_t, uint64_t),
+                        std::span<const Variant> variants) {
+  for (const Variant& variant : variants) library.impl((name + variant.suffix).c_str(), kernel);
 }
 
 }  // namespace fourge::binding

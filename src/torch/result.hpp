@@ -49,9 +49,23 @@ class Result {
 // A schema has one kind of result, so each fused operation is several operators with the same
 // arguments: `name_writing`, `name_quantized` and `name_into`. Inductor fails on an operator with one
 // result that may write to its arguments but is given none to write, so `name` serves those calls.
+struct Variant {
+  const char* suffix;
+  const char* results;
+  bool writes;
+};
+
+inline constexpr Variant kPlainVariant = {"", "Tensor", false};
+inline constexpr Variant kWritingVariant = {"_writing", "Tensor", true};
+inline constexpr Variant kQuantizedVariant = {"_quantized", "(Tensor, Tensor, Tensor)", true};
+inline constexpr Variant kIntoVariant = {"_into", "()", true};
+inline constexpr std::array kAllVariants = {kPlainVariant, kWritingVariant, kQuantizedVariant, kIntoVariant};
+
 using Library = torch::stable::detail::StableLibrary;
-void define_variants(Library& library, const std::string& name, const char* arguments);
+void define_variants(Library& library, const std::string& name, const char* arguments,
+                     std::span<const Variant> variants = kAllVariants);
 void implement_variants(Library& library, const std::string& name,
-                        void (*kernel)(StableIValue*, uint64_t, uint64_t));
+                        void (*kernel)(StableIValue*, uint64_t, uint64_t),
+                        std::span<const Variant> variants = kAllVariants);
 
 }  // namespace fourge::binding

@@ -196,3 +196,51 @@ def test_weight_reads_as_the_dequantized_values(device, mode):
 def test_writes_to_weight_are_refused_rather_than_lost(device, write):
     with pytest.raises(RuntimeError, match="read-only"):
         write(make_layer(device).weight)
+
+
+def test_assigning_to_the_data_of_weight_is_refused(device):
+    with pytest.raises(RuntimeError, match="read-only"):
+        make_layer(device).weight.data = torch.zeros(80, 64, device=device)
+
+
+@pytest.mark.parametrize("precision", ["w4a16", "w4a8", "w4a4"])
+@pytest.mark.parametrize("smoothed", [False, True])
+def test_applies_its_calibration_and_keeps_it_in_the_state(device, precision, smoothed):
+    def calibrated(input_scale):
+        smooth = torch.rand(64, device=device) + 0.5 if smoothed else None
+        return Linear(qweight, precision=precision, smooth=smooth, input_scale=input_scale)
+
+    qweight, x = make_layer(device).qweight, torch.randn(12, 64, device=device)
+    layer, other = calibrated(2.0**-11), calibrated(1.0)  # the first is too small, so it clips
+    expected = fourge.linear(x, qweight, precision=precision, smooth=layer.smooth, input_scale=2.0**-11)
+    other.half().load_state_dict(layer.state_dict())
+    assert torch.equal(layer(x), expected)
+    assert torch.equal(other(x), expected)
+
+
+@pytest.mark.parametrize("precision", ["w4a16", "w4a8"])
+def test_fp8_input_rounds_tokens_on_a_gpu_unless_in_w4a16(device, precision):
+    qweight = fourge.quantize(torch.randn(128, 256, device=device), "fp8")
+    x = torch.randn(2, 40, 256, device=device, dtype=torch.float16)
+    y = Linear(qweight, precision=precision, fp8_input=True)(x)
+    error = relative_error(y, x.float() @ qweight.dequantize().T)
+    assert y.dtype == x.dtype
+    assert 0.01 < error < 0.04 if (device, precision) == ("cuda", "w4a8") else error < 0.005
+
+
+@pytest.mark.parametrize(("format", "width"), [("nvfp4", 80), ("mxfp4", 160), ("mxfp8", 32), ("fp8", 24)])
+@pytest.mark.parametrize("per_row", [False, True])
+def test_embedding_looks_up_the_dequantized_rows(device, format, width, per_row):
+    qweight = fourge.quantize(torch.randn(300, width, device=device), format, per_row=per_row)
+    embedding, ids = fourge.nn.Embedding(qweight).bfloat16(), torch.randperm(300, device=device).view(2, 150)
+    compiled = torch.compile(embedding, fullgraph=True, backend="aot_eager" if format == "nvfp4" else "eager")
+    for module in (embedding, compiled):
+        assert torch.equal(module(ids), qweight.dequantize(torch.bfloat16)[ids])
+
+
+def test_a_tied_embedding_stays_one_copy_with_its_head(device):
+    head = make_layer("cpu")
+    model = nn.Sequential(fourge.nn.Embedding(head.qweight), head)
+    model[0].tie(head)
+    for moved in (copy.deepcopy(model).to(device), model.to("meta")):
+        assert moved[0].codes is moved[1].codes

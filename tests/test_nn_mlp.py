@@ -73,7 +73,7 @@ def test_equals_the_staged_calls(device, precision):
 @torch.no_grad()
 def test_the_norm_writes_eight_bits_unless_a_gpu_has_few_tokens(device, tokens):
     mlp, x = make(True, device, "w4a8"), torch.randn(1, tokens, WIDTH, device=device)
-    operand = Norm.of_pytorch(mlp.norm).operand(mlp.norm, x, None, None, mlp.up.qweight, "w4a8")
+    operand = Norm.of_pytorch(mlp.norm).operand(mlp.norm, x, None, None, mlp.up)
     assert isinstance(operand, fourge.QTensor) == (device == "cpu" or tokens == 9)
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from fourge.conversion import fusion
 from fourge.conversion.eligibility import dense_weight, is_dense, reason_to_keep
 from fourge.conversion.fusion import fuse, unfuse
+from fourge.conversion.lora_state import prepare_for_lora
 from fourge.conversion.module_index import ModuleIndex, as_patterns
 from fourge.conversion.report import ConversionReport, FusionReport, weight_bytes
 from fourge.nn import Linear
@@ -89,6 +90,7 @@ def convert(
             index.replace(name, _quantized_twin(model.get_submodule(name), format, precision))
             report.converted.append(name)
     _leave_pytorch_fast_paths(model)
+    prepare_for_lora(model)
     if fuse:
         report.fusion = fusion.fuse(model, to_fuse, norms=fuse_norms)
     report.bytes_after = weight_bytes(model)

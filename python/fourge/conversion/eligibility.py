@@ -24,7 +24,7 @@ def _dense_class(module: nn.Module) -> type[nn.Module] | None:
 
 
 def is_dense(module: nn.Module) -> bool:
-    return _dense_class(module) is not None
+    return _dense_class(module) is not None and not isinstance(module, Linear)
 
 
 def dense_weight(layer: nn.Module) -> torch.Tensor:

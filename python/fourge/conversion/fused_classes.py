@@ -22,7 +22,7 @@ def _blank(make_class: Callable[..., type[nn.Module]], *arguments: Any) -> nn.Mo
     return object.__new__(make_class(*arguments))
 
 
-def _subclass(
+def subclass(
     make_class: Callable[..., type[nn.Module]], base: type[nn.Module], *arguments: Any, **members: Any
 ) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -43,7 +43,7 @@ def mlp_class(base: type[nn.Module]) -> type[nn.Module]:
             return fused.run(args[0], args[0].dtype)
         return base.forward(self, *args, **kwargs)
 
-    return _subclass(mlp_class, base, forward=forward)
+    return subclass(mlp_class, base, forward=forward)
 
 
 def _norm_then_mlp(block: Any, norm_name: str, mlp_name: str, x: Tensor, *modulation: Tensor) -> Any:
@@ -66,4 +66,4 @@ def block_class(base: type[nn.Module], mlps: frozenset[str]) -> type[nn.Module]:
     found = fused_forward(base.forward, mlps)
     if found is None:  # a pickle may meet another version of the model's source
         return base
-    return _subclass(block_class, base, mlps, forward=found[0], _norm_then_mlp=_norm_then_mlp)
+    return subclass(block_class, base, mlps, forward=found[0], _norm_then_mlp=_norm_then_mlp)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fourge.nn import Linear
+from fourge.nn.joined import JoinedRows
 from fourge.nn.mlp import Activation
 from fourge.nn.norm import Norm
 from fourge.qtensor import QTensor
@@ -45,7 +46,7 @@ def _are_unchanged(module: nn.Module, children: Children) -> bool:
 class FusedMlp:
     first: list[Linear]
     """The model's first layer, or its gate and up projection."""
-    up: Linear
+    up: Linear | JoinedRows
     """The one layer that holds their weights."""
     down: Linear
     activation: Activation
@@ -53,12 +54,11 @@ class FusedMlp:
 
     def stands_for(self, mlp: nn.Module) -> bool:
         """Hooks, adapters and dropout come and go after conversion, so every call asks."""
-        gate, up = self.first[0], self.first[-1]
-        layers_agree = gate.precision == up.precision and gate.activation is None and up.activation is None
+        layers_agree = self.first[0].can_share_product(self.first[-1])
         return layers_agree and not all_modules_are_watched() and _are_unchanged(mlp, self.children)
 
     def run(self, x: Tensor | QTensor, dtype: torch.dtype) -> Tensor:
-        return self.down.forward(self.activation.product(x, self.up, self.first[0].precision, dtype))
+        return self.down.forward(self.activation.product(x, self.first[0], self.up, dtype))
 
 
 def _modulates(vector: object, x: Tensor) -> bool:
@@ -83,5 +83,5 @@ class FusedNorm:
     def run(
         self, mlp: FusedMlp, x: Tensor, scale: Tensor | None = None, shift: Tensor | None = None
     ) -> Tensor:
-        operand = self.formula.operand(self.module, x, scale, shift, mlp.up.qweight, mlp.first[0].precision)
+        operand = self.formula.operand(self.module, x, scale, shift, mlp.first[0])
         return mlp.run(operand, x.dtype)

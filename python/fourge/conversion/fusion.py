@@ -1,10 +1,11 @@
-"""Switches the fused form of a converted model's MLPs on and off."""
+"""Switches the fused form of a converted model's MLPs and attention projections on and off."""
 
 import re
 from collections.abc import Iterable
 
 from torch import nn
 
+from fourge.conversion.attention import join_projections, separate_projections
 from fourge.conversion.block_forward import fused_forward
 from fourge.conversion.eligibility import is_dense
 from fourge.conversion.fused_classes import block_class, mlp_class, own_class
@@ -13,7 +14,7 @@ from fourge.conversion.module_index import ModuleIndex, as_patterns
 from fourge.conversion.patterns import MlpPattern, match_mlp, match_norm
 from fourge.conversion.report import FusionReport
 from fourge.nn import MLP, GatedMLP, Linear
-from fourge.nn.joined import JoinedHalf, JoinedLinear
+from fourge.nn.joined import JoinedPart, JoinedRows, can_join
 
 JOINED = "joined_gate_up"
 
@@ -39,19 +40,19 @@ def _reason_in_layers(layers: list[Linear]) -> str | None:
         return "a layer has a forward pass or an activation of its own"
     if len(layers) == 2:
         return None
-    gate, up = (
-        (one.qweight.shape, one.format, one.block, one._device(), one.bias is None) for one in layers[:2]
-    )
-    if gate != up:
+    gate, up = layers[:2]
+    if gate.out_features != up.out_features or not can_join([gate, up]):
         return "its gate and up projection differ in shape, format, device or bias"
+    if gate._smooth_print != up._smooth_print:
+        return "its gate and up projection smooth their input differently"
     return None
 
 
 def _fuse_mlp(mlp: nn.Module, pattern: MlpPattern, layers: list[Linear]) -> None:
     *first, down = layers
-    up = first[0]
+    up: Linear | JoinedRows = first[0]
     if len(first) == 2:
-        up = JoinedLinear.join(*first)
+        up = JoinedRows(first)
         mlp.add_module(JOINED, up)
     vars(mlp)["_fused_mlp"] = FusedMlp(first, up, down, pattern.activation, children_of(mlp))
     mlp.__class__ = mlp_class(own_class(mlp))
@@ -94,7 +95,7 @@ def _fuse_norms(block: nn.Module, wanted: set[str]) -> dict[str, str]:
         norm = block._modules.get(site.norm)
         if norm is None or any(map(is_watched, norm.modules())):
             continue
-        if formula := match_norm(norm, mlps[site.mlp].up.in_features):
+        if formula := match_norm(norm, mlps[site.mlp].first[0].in_features):
             norms[site.mlp], names[site.mlp] = FusedNorm(norm, formula), site.norm
     if norms:
         vars(block)["_fused_norms"] = norms
@@ -114,6 +115,7 @@ def _chosen(model: nn.Module, only: str | Iterable[str] | None) -> list[tuple[st
 def fuse(model: nn.Module, only: str | Iterable[str] | None = None, *, norms: bool = True) -> FusionReport:
     """Fuses the MLPs of a converted model in place, each with the norm before it where that is safe.
 
+    It also joins the Q, K and V projections of self-attention.
     `only` chooses some by name, with patterns like those of `convert`'s `skip`.
     """
     report = FusionReport()
@@ -141,16 +143,18 @@ def fuse(model: nn.Module, only: str | Iterable[str] | None = None, *, norms: bo
         for mlp, norm in _fuse_norms(block, kept | children if norms else kept).items():
             if mlp in children:
                 report.fused[prefix + mlp] = prefix + norm
+    report.joined = [name for name, module in reversed(_chosen(model, only)) if join_projections(module)]
     return report
 
 
 def unfuse(model: nn.Module, only: str | Iterable[str] | None = None) -> None:
-    """Gives MLPs and their norms their own forward passes back, over the same quantized weights."""
+    """Gives MLPs, norms and attention their own forward passes back, over the same quantized weights."""
     for _, mlp in _chosen(model, only):
+        separate_projections(mlp)
         if form := _fused_form(mlp):
             if len(form.first) == 2:
                 for layer in form.first:
-                    JoinedHalf.separate(layer)  # type: ignore[arg-type]
+                    JoinedPart.separate(layer)  # type: ignore[arg-type]
                 delattr(mlp, JOINED)
             del vars(mlp)["_fused_mlp"]
             mlp.__class__ = own_class(mlp)

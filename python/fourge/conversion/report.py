@@ -36,12 +36,17 @@ class FusionReport:
     """Each fused MLP, and the norm that is fused with it, if one is."""
     unfused: dict[str, str] = field(default_factory=dict)
     """Why each of the other MLPs keeps its own forward pass."""
+    joined: list[str] = field(default_factory=list)
+    """The attention modules whose Q, K and V projections are one product."""
 
     def lines(self) -> list[str]:
         count, norms = len(self.fused), sum(norm is not None for norm in self.fused.values())
         names = _abridged([name or "the model itself" for name in self.fused])
         heading = f"Fused {count} MLP{'s' * (count > 1)}, {norms} with the norm before: {names}"
-        return [heading] * (count > 0) + _by_reason("Did not fuse", self.unfused)
+        joined = f"Joined Q, K and V in {_abridged([name or 'the model itself' for name in self.joined])}"
+        return (
+            [heading] * (count > 0) + _by_reason("Did not fuse", self.unfused) + [joined] * bool(self.joined)
+        )
 
     def __str__(self) -> str:
         return "\n".join(self.lines()) or "Found no MLP to fuse"

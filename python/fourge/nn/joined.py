@@ -1,71 +1,126 @@
-"""Holds a gate and an up projection as one matrix, while each stays a layer with its own state."""
+"""Holds layers that read one input as one matrix, while each stays a layer with its own state."""
 
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fourge.nn.linear import Linear
+from fourge.nn.linear import Linear, as_bias
+from fourge.nn.quantized import QuantizedModule
+from fourge.nn.rows import row_range
 from fourge.qtensor import QTensor, cat
 
 
-def _concatenated(layers: list[Linear]) -> Linear:
-    first = layers[0]
+def _concatenated(layers: Sequence[Linear]) -> tuple[QTensor, Tensor | None]:
     biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
-    bias = torch.cat(biases) if biases else None
-    return Linear(
-        cat([layer.qweight for layer in layers]), bias, precision=first.precision, dtype=first.dtype
-    )
+    return cat([layer.qweight for layer in layers]), torch.cat(biases) if biases else None
 
 
-class JoinedLinear(Linear):
-    """The only storage of two `JoinedHalf` layers, which save and load it under their own names."""
+def can_join(layers: Sequence[Linear]) -> bool:
+    kinds = {
+        (one.in_features, one.format, one.block, one.qweight.element, one._device(), one.bias is None)
+        for one in layers
+    }
+    return len(kinds) == 1 and len(set(layers)) == len(layers)
 
-    @classmethod
-    def join(cls, first: Linear, second: Linear) -> "JoinedLinear":
-        """Moves the tensors of two layers alike into one. The layers become its halves, in place."""
-        whole = _concatenated([first, second])
-        joined = cls(whole.qweight, whole.bias, precision=whole.precision, dtype=whole.dtype)
-        for index, layer in enumerate((first, second)):
+
+def _caller() -> int:
+    return 0 if torch.compiler.is_compiling() else threading.get_ident()
+
+
+class JoinedRows(QuantizedModule):
+    """The only storage of some `JoinedPart` layers, which save and load it under their own names.
+
+    It is no `nn.Linear`, so that no adapter is put on it, where nothing would call it.
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        """Moves the tensors of layers that `can_join` into one. The layers become its parts, in place."""
+        qweight, bias = _concatenated(layers)
+        super().__init__(qweight, layers[0].dtype)
+        self.register_parameter("bias", as_bias(bias))
+        self.sizes = tuple(layer.out_features for layer in layers)
+        # For each thread that is between `share` and `stop_sharing`: the input, and the unclaimed results.
+        self._shared: dict[int, list[Tensor | None]] = {}
+        self.train(layers[0].training)
+        for index, layer in enumerate(layers):
             one_scale = layer.qweight.global_scale.dim() == 0
-            layer._buffers.clear()
+            for name in self._buffers:
+                del layer._buffers[name]
             layer._parameters.clear()
-            layer.__class__ = JoinedHalf
-            # Set directly, so that the whole does not become a child of each half.
-            vars(layer).update(_whole=joined, _index=index, _one_scale=one_scale)
-        return joined.train(first.training)
+            layer.__class__ = JoinedPart
+            # Set directly, so that the whole does not become a child of each part.
+            vars(layer).update(
+                _whole=self, _index=index, _start=sum(self.sizes[:index]), _one_scale=one_scale
+            )
 
-    def half_layer(self, index: int, one_scale: bool) -> Linear:
-        """A copy of the first or second half of the rows."""
-        rows = self.out_features // 2
-        qweight = self.qweight.narrow(0, index * rows, rows)
+    def share(self) -> None:
+        """From now on the first part to be called computes them all, and the others take their results."""
+        self._shared[_caller()] = []
+
+    def stop_sharing(self) -> None:
+        self._shared.pop(_caller(), None)
+
+    def shared_result(self, part: "JoinedPart", x: Tensor) -> Tensor | None:
+        shared = self._shared.get(_caller())
+        if shared is None:
+            return None
+        if not shared:
+            whole = part.product(x, self.qweight, self._parameters["bias"])
+            # Unlike `split`, these may be written to in place while gradients are enabled.
+            starts = [sum(self.sizes[:index]) for index in range(len(self.sizes))]
+            shared.extend([whole.narrow(-1, *span) for span in zip(starts, self.sizes, strict=True)])
+            shared.append(x)
+        result = shared[part._index]
+        if shared[-1] is not x or result is None:
+            return None
+        shared[part._index] = None
+        # Models take views that a slice would refuse. One token needs no copy, and a compiler fuses it away.
+        return result.contiguous()
+
+    def part_layer(self, index: int, one_scale: bool) -> Linear:
+        """A copy of one part's rows."""
+        start, rows = sum(self.sizes[:index]), self.sizes[index]
+        qweight = self.qweight.narrow(0, start, rows)
         if one_scale:
             qweight.global_scale = qweight.global_scale[0].clone()
-        bias = None if self.bias is None else self.bias.detach().chunk(2)[index].clone()
-        return Linear(qweight, bias, precision=self.precision, dtype=self.dtype)
+        bias = None if self.bias is None else self.bias.detach().narrow(0, start, rows).clone()
+        return Linear(qweight, bias, dtype=self.dtype)
 
-    def write_half(self, index: int, layer: Linear, assign: bool) -> None:
-        other = self.half_layer(1 - index, one_scale=False)
-        device = layer.qweight.device
-        other = other.to_empty(device=device) if self.qweight.codes.is_meta else other.to(device)
-        if layer.bias is not None:
-            other.to(layer.bias.dtype)
-        whole = _concatenated([other, layer] if index else [layer, other])
-        metadata = {"assign_to_params_buffers": assign}
-        super()._load_from_state_dict(whole.state_dict(), "", metadata, True, [], [], [])
+    def write_part(self, index: int, layer: Linear, assign: bool) -> None:
+        device, is_hollow = layer.qweight.device, self.qweight.codes.is_meta
+
+        def like_layer(other: Linear) -> Linear:
+            other = other.to_empty(device=device) if is_hollow else other.to(device)
+            return other if layer.bias is None else other.to(layer.bias.dtype)
+
+        parts = [
+            layer if each == index else like_layer(self.part_layer(each, one_scale=False))
+            for each in range(len(self.sizes))
+        ]
+        state = Linear(*_concatenated(parts)).state_dict()
+        super()._load_from_state_dict(state, "", {"assign_to_params_buffers": assign}, True, [], [], [])
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
-        """The halves do."""
+        """The parts do."""
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
-        """The halves do."""
+        """The parts do."""
+
+    def extra_repr(self) -> str:
+        return f"rows={list(self.sizes)}, format={self.format}"
 
 
-class JoinedHalf(Linear):
-    """A layer whose rows lie in a `JoinedLinear`. Reading or calling it copies them for the moment."""
+class JoinedPart(Linear):
+    """A layer whose rows lie in a `JoinedRows`. It keeps its own settings and calibration."""
 
-    _whole: JoinedLinear
+    _whole: JoinedRows
     _index: int
+    _start: int
     _one_scale: bool
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -80,26 +135,30 @@ class JoinedHalf(Linear):
     def separate(self) -> None:
         """Makes this an ordinary layer again, in place."""
         alone = self._alone()
-        del self._whole, self._index, self._one_scale
+        del self._whole, self._index, self._start, self._one_scale
         self.__class__ = Linear  # type: ignore[assignment]
-        self._buffers.update(alone._buffers)
-        self._parameters.update(alone._parameters)
+        self._buffers, self._parameters = alone._buffers, alone._parameters
 
     def _alone(self) -> Linear:
-        return self._whole.half_layer(self._index, self._one_scale)
+        alone = self._whole.part_layer(self._index, self._one_scale)
+        alone._buffers.update(self._buffers)
+        return alone
 
     @property
     def qweight(self) -> QTensor:
-        """A copy: to change the layer, write to the joined weight."""
-        return self._whole.qweight.narrow(0, self._index * self.out_features, self.out_features)
+        """May be a copy: to change the layer, write to the joined weight."""
+        return row_range(self._whole.qweight, self._start, self.out_features)
 
     @property
     def bias(self) -> Tensor | None:  # type: ignore[override]
-        bias: nn.Parameter | None = self._whole.bias
-        return None if bias is None else bias.narrow(0, self._index * self.out_features, self.out_features)
+        bias = self._whole.bias
+        return None if bias is None else bias.narrow(0, self._start, self.out_features)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._through_linear(input)
+        result = self._whole.shared_result(self, input)
+        if result is not None:
+            return result
+        return self.product(input, self.qweight, self.bias, activation=self.activation)
 
     def _device(self) -> torch.device:
         return self._whole._device()
@@ -110,4 +169,7 @@ class JoinedHalf(Linear):
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *findings: Any) -> None:
         alone = self._alone()
         alone._load_from_state_dict(state, prefix, metadata, *findings)
-        self._whole.write_half(self._index, alone, metadata.get("assign_to_params_buffers", False))
+        if any(key.startswith(prefix) for key in state):
+            self._whole.write_part(self._index, alone, metadata.get("assign_to_params_buffers", False))
+            self._buffers.update({name: alone._buffers[name] for name in self._buffers})
+            self._note_calibration()

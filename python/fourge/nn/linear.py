@@ -1,15 +1,17 @@
 """A linear layer over 4-bit weights."""
 
+import hashlib
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from fourge._call import call
 from fourge._library import linear_op
+from fourge._scales import scale_tensor
 from fourge.functional import linear
-from fourge.nn.weight_view import WeightView
+from fourge.nn.quantized import QuantizedModule
 from fourge.qtensor import QTensor, quantize
 
 
@@ -18,8 +20,24 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
 
-class Linear(nn.Module):
+def as_bias(bias: Tensor | None) -> nn.Parameter | None:
+    if bias is None:
+        return None
+    parameter = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
+    parameter.data = _aligned(parameter.data)
+    return parameter
+
+
+def _fingerprint(tensor: Tensor | None) -> str | None:
+    if tensor is None:
+        return None
+    return "" if tensor.is_meta else hashlib.sha256(tensor.float().cpu().numpy().tobytes()).hexdigest()
+
+
+class Linear(QuantizedModule, nn.Linear):  # type: ignore[misc]
     """Computes activation(x @ qweight.T + bias) with `fourge.linear`, for inference.
+
+    It is an `nn.Linear` so that adapter libraries such as PEFT wrap it as they would any other.
 
     Args:
         qweight: Quantized weights, `[out_features, in_features]`. The layer shares their memory.
@@ -27,9 +45,14 @@ class Linear(nn.Module):
         precision: "w4a16", "w4a8" or "w4a4".
         activation: One of `fourge.linear`'s, fused into the product.
         dtype: The type that `weight` reports. The layer itself takes any that `fourge.linear` does.
+        smooth: `[in_features]`; multiplies the input first, as in AWQ.
+        input_scale: The calibrated global scale of the input, for "w4a4".
+        fp8_input: With FP8 weights on a GPU, rounds each token to FP8 too, unless in "w4a16".
     """
 
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
+    smooth: Tensor | None
+    input_scale: Tensor | None
 
     def __init__(
         self,
@@ -39,24 +62,20 @@ class Linear(nn.Module):
         precision: str = "w4a16",
         activation: str | None = None,
         dtype: torch.dtype | None = None,
+        smooth: Tensor | None = None,
+        input_scale: Tensor | float | None = None,
+        fp8_input: bool = False,
     ) -> None:
-        super().__init__()
-        if not isinstance(qweight, QTensor) or len(qweight.shape) != 2:
-            found = qweight if isinstance(qweight, QTensor) else f"a {type(qweight).__name__}"
-            raise ValueError(f"Linear: qweight is {found}, but must be a QTensor [N, K]; see from_float")
+        super().__init__(qweight, dtype or (None if bias is None else bias.dtype))
         self.out_features, self.in_features = qweight.shape
-        self.format, self.block = qweight.format, qweight.block
         self.precision, self.activation = precision, activation
-        self.dtype = dtype or (torch.get_default_dtype() if bias is None else bias.dtype)
-        # Padded scales of two formats can have one shape, so only the name stops them being mixed up.
-        self._scales_name = f"scales_{self.format}_{self.block}"
-        self.register_buffer("codes", qweight.codes)
-        self.register_buffer(self._scales_name, qweight.scales)
-        self.register_buffer("global_scale", qweight.global_scale.detach())
-        if bias is not None:
-            bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
-            bias.data = _aligned(bias.data)
-        self.register_parameter("bias", bias)
+        self.fp8_input = fp8_input and qweight.format == "fp8"
+        if input_scale is not None:
+            input_scale = scale_tensor("Linear: input_scale", input_scale, qweight.device, may_be_zero=True)
+        self.register_parameter("bias", as_bias(bias))
+        for name, tensor in (("smooth", smooth), ("input_scale", input_scale)):
+            self.register_buffer(name, None if tensor is None else _aligned(tensor.detach()))
+        self._note_calibration()
         # A call without tokens refuses bad arguments now, and not in the middle of a model's first pass.
         with torch.no_grad():
             self.forward(torch.empty(0, self.in_features, dtype=self.dtype, device=qweight.device))
@@ -77,54 +96,67 @@ class Linear(nn.Module):
         qweight = quantize(_aligned(weight.detach()), format)
         return cls(qweight, bias, precision=precision, activation=activation, dtype=weight.dtype)
 
-    @property
-    def qweight(self) -> QTensor:
-        """The layer's own storage: writing to its tensors changes the layer."""
-        parts: dict[str, Tensor] = self._buffers  # type: ignore[assignment]
-        return QTensor(
-            parts["codes"], parts[self._scales_name], parts["global_scale"], self.format, self.block
-        )
-
-    @property
-    def weight(self) -> Tensor:
-        """The dequantized weight, read-only. Its shape, type and device cost nothing."""
-        if torch.compiler.is_compiling():  # the compiler drops this unless the values are used
-            return self.qweight.dequantize(self.dtype)
-        return WeightView(self.qweight, self.dtype)
-
     def forward(self, input: Tensor) -> Tensor:
-        if torch._C._is_any_autocast_enabled() or not isinstance(input, Tensor):
-            return self._through_linear(input)
-        # A plain call needs nothing of `linear` but its operator, and decoding is bound by the host.
         # Reading the tables directly avoids Module.__getattr__, which is slow beside a small product.
         parts, bias = self._buffers, self._parameters["bias"]
+        is_plain = parts["smooth"] is None and not self.fp8_input and isinstance(input, Tensor)
+        if not is_plain or torch._C._is_any_autocast_enabled():
+            return self.product(input, self.qweight, bias, activation=self.activation)
+        # A plain call needs nothing of `linear` but its operator, and decoding is bound by the host.
         result: Tensor = call(
             linear_op, input, None, None, None, 0,
             parts["codes"], parts[self._scales_name], parts["global_scale"], self.format, self.block,
-            bias, self.activation, 1.0, self.precision, None, None, None,
+            bias, self.activation, 1.0, self.precision, self._static_scale(), None, None,
         )  # fmt: skip
         return result
 
-    def _through_linear(self, input: Tensor | QTensor) -> Tensor:
-        result: Tensor = linear(
-            input, self.qweight, self.bias, activation=self.activation, precision=self.precision
-        )
+    def product(
+        self,
+        x: Tensor | QTensor,
+        weight: QTensor,
+        bias: Tensor | None,
+        operation: Callable[..., Any] = linear,
+        **options: Any,
+    ) -> Tensor:
+        """Treats `x` as this layer does, but with given weights: its own, or those that it is joined to."""
+        smooth = self._buffers["smooth"]
+        if self.fp8_input and self.precision != "w4a16" and isinstance(x, Tensor) and x.is_cuda:
+            if not torch.is_autocast_enabled("cuda"):
+                options["out_dtype"] = x.dtype
+            x, smooth = quantize(x if smooth is None else x * smooth, "fp8", per_row=True), None
+        result: Tensor = operation(
+            x, weight, bias, precision=self.precision, input_scale=self._static_scale(), smooth=smooth,
+            **options,
+        )  # fmt: skip
         return result
 
-    def _device(self) -> torch.device:
-        return self.qweight.device
+    def takes_quantized_input(self) -> bool:
+        """Whether the kernel before may round the input, knowing nothing of this layer's calibration."""
+        return self._buffers["smooth"] is None and self._static_scale() is None
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def move_but_keep_type(tensor: Tensor) -> Tensor:
-            applied = fn(tensor)
-            is_storage = any(tensor is buffer for buffer in self._buffers.values())
-            return tensor.to(applied.device) if is_storage and applied.dtype != tensor.dtype else applied
+    def can_share_product(self, other: "Linear") -> bool:
+        """Whether both layers treat their input alike, and apply no activation."""
+        return (
+            self.precision == other.precision
+            and self.activation is None
+            and other.activation is None
+            and self.fp8_input == other.fp8_input
+            and self._smooth_print == other._smooth_print
+            and (self.precision != "w4a4" or self._input_scale_print == other._input_scale_print)
+        )
 
-        self.dtype = fn(torch.empty(0, dtype=self.dtype, device=self._device())).dtype
-        super()._apply(move_but_keep_type, recurse)  # type: ignore[no-untyped-call]
-        return self
+    def _static_scale(self) -> Tensor | None:
+        return self._buffers["input_scale"] if self.precision == "w4a4" else None
+
+    def _note_calibration(self) -> None:
+        """Comparing the tensors themselves in each call would wait for the GPU."""
+        self._smooth_print = _fingerprint(self.smooth)
+        self._input_scale_print = _fingerprint(self.input_scale)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._note_calibration()
 
     def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        options = f"{sizes}, bias={self.bias is not None}, format={self.format}, precision={self.precision}"
+        options = f"{super().extra_repr()}, format={self.format}, precision={self.precision}"
         return f"{options}, activation={self.activation}" if self.activation else options

@@ -1,12 +1,13 @@
 """MLPs whose activation or gate runs in the first product, after a norm that quantizes."""
 
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fourge.functional import gated_linear, linear
+from fourge.functional import gated_linear
+from fourge.nn.joined import JoinedRows
 from fourge.nn.linear import Linear
 from fourge.nn.norm import Norm
 from fourge.qtensor import QTensor
@@ -20,14 +21,16 @@ class Activation:
     gated: bool = False
     up_first: bool = False
 
-    def product(self, x: Tensor | QTensor, layer: Linear, precision: str, dtype: torch.dtype) -> Tensor:
-        """The hidden values. `dtype` is that of the MLP's input, which a quantized `x` no longer tells."""
+    def product(
+        self, x: Tensor | QTensor, layer: Linear, rows: Linear | JoinedRows, dtype: torch.dtype
+    ) -> Tensor:
+        """The hidden values, from the settings of `layer` and the weights of `rows`.
+
+        `dtype` is that of the MLP's input, which a quantized `x` no longer tells.
+        """
         out_dtype = None if torch.is_autocast_enabled("cuda" if x.device.type == "cuda" else "cpu") else dtype
-        product = partial(gated_linear, up_first=self.up_first) if self.gated else partial(linear)
-        hidden: Tensor = product(
-            x, layer.qweight, layer.bias, activation=self.name, precision=precision, out_dtype=out_dtype
-        )
-        return hidden
+        gate: dict[str, Any] = {"operation": gated_linear, "up_first": self.up_first} if self.gated else {}
+        return layer.product(x, rows.qweight, rows.bias, activation=self.name, out_dtype=out_dtype, **gate)
 
 
 class _TwoProducts(nn.Module):
@@ -56,10 +59,10 @@ class _TwoProducts(nn.Module):
         up, norm = self.up, self.norm
         operand: Tensor | QTensor = x
         if norm is not None and self._formula is not None:
-            operand = self._formula.operand(norm, x, scale, shift, up.qweight, up.precision)
+            operand = self._formula.operand(norm, x, scale, shift, up)
         elif scale is not None or shift is not None:
             raise ValueError(f"{type(self).__name__}: scale or shift is given, but there is no norm")
-        result: Tensor = self.down(self._activation.product(operand, up, up.precision, x.dtype))
+        result: Tensor = self.down(self._activation.product(operand, up, up, x.dtype))
         return result
 
     def extra_repr(self) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fourge._shapes import EIGHT_BIT
+from fourge.nn.linear import Linear
 from fourge.norms import layer_norm, rms_norm
 from fourge.qtensor import QTensor
 
@@ -14,12 +15,13 @@ from fourge.qtensor import QTensor
 GPU_W4A8_TOKENS = 9
 
 
-def _operand_format(x: Tensor, weight: QTensor, precision: str) -> str | None:
-    if weight.format in EIGHT_BIT:  # `precision` applies only to 4-bit weights
+def _operand_format(x: Tensor, layer: Linear) -> str | None:
+    # `precision` applies only to 4-bit weights.
+    if layer.format in EIGHT_BIT or not layer.takes_quantized_input():
         return None
-    if precision == "w4a8":
+    if layer.precision == "w4a8":
         return None if x.is_cuda and math.prod(x.shape[:-1]) < GPU_W4A8_TOKENS else "w4a8"
-    return "nvfp4" if precision == "w4a4" and weight.format == "nvfp4" else None
+    return "nvfp4" if layer.precision == "w4a4" and layer.format == "nvfp4" else None
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,12 @@ class Norm:
         return Norm(isinstance(module, nn.LayerNorm), eps)
 
     def operand(
-        self,
-        module: nn.Module,
-        x: Tensor,
-        scale: Tensor | None,
-        shift: Tensor | None,
-        weight: QTensor,
-        precision: str,
+        self, module: nn.Module, x: Tensor, scale: Tensor | None, shift: Tensor | None, layer: Linear
     ) -> Tensor | QTensor:
-        """module(x) * (1 + scale) + shift, in the form that a product with `weight` takes fastest."""
+        """module(x) * (1 + scale) + shift, in the form that `layer` takes fastest."""
         norm = layer_norm if self.centred else rms_norm
         result: Tensor | QTensor = norm(
             x, module.weight, bias=module.bias if self.centred else None,  # type: ignore[arg-type]
-            scale=scale, shift=shift, eps=self.eps, out_format=_operand_format(x, weight, precision),
+            scale=scale, shift=shift, eps=self.eps, out_format=_operand_format(x, layer),
         )  # fmt: skip
         return result

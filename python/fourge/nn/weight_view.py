@@ -8,7 +8,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fourge.qtensor import QTensor
 
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-_READ_ONLY = "the weight of a fourge.nn.Linear is read-only: make a new layer, or write to its qweight"
+_READ_ONLY = (
+    "the weight of a quantized layer is read-only. An adapter such as LoRA cannot be merged into it, and "
+    "works unmerged. For other changes make a new layer, or write to its qweight"
+)
 
 
 class WeightView(torch.Tensor):
@@ -32,7 +35,7 @@ class WeightView(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if operation in _ALIASES:  # so that a write through `weight.data` is refused too
+        if operation in _ALIASES:  # so that a write through `weight.detach()` is refused too
             return cls(args[0].quantized, args[0].dtype)
         schema = operation._schema.arguments
         given = dict(zip((argument.name for argument in schema), args, strict=False)) | (kwargs or {})
@@ -44,6 +47,14 @@ class WeightView(torch.Tensor):
 
     def _expanded(self) -> torch.Tensor:
         return self.quantized.dequantize(self.dtype)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        raise RuntimeError(_READ_ONLY)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise RuntimeError(_READ_ONLY)

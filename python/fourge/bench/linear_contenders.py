@@ -128,32 +128,36 @@ def _fp8(case: LinearCase) -> Entry:
     return _entry(case, lambda weight: case.layer.activate(product(weight)), weights, PEER_8_BIT_BOUND)
 
 
-def _humming_layer(layer: Layer) -> torch.nn.Module:
-    """Humming reads our codes and scales as a ModelOpt checkpoint, and repacks them."""
+def humming_layer(weight: fourge.QTensor, bias: torch.Tensor | None, *, fp8: bool = False) -> torch.nn.Module:
+    """Humming reads our codes and scales as a checkpoint's, and repacks them. `fp8` is for its input."""
     from humming.layer import HummingLayer  # type: ignore[import-not-found]
 
-    module = HummingLayer(
-        shape_n=layer.n,
-        shape_k=layer.k,
-        weight_config={"quant_method": "modelopt", "quant_algo": "nvfp4"},
-        pad_n_to_multiple=256,
-        pad_k_to_multiple=128,
-        has_bias=layer.bias is not None,
-        torch_dtype=torch.bfloat16,
-    ).to(layer.device)
-    tensors = {
-        "weight": layer.weight.codes,
-        "weight_scale": layer.weight.linear_scales().view(torch.float8_e4m3fn),
-        "weight_scale_2": layer.weight.global_scale.reshape(1),
-    }
-    module.load_from_tensors(tensors if layer.bias is None else tensors | {"bias": layer.bias})
+    schema = {"quant_method": "mxfp4"}
+    tensors = {"weight": weight.codes, "weight_scale": weight.linear_scales()}
+    if weight.format == "nvfp4":
+        schema = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+        tensors["weight_scale"] = tensors["weight_scale"].view(torch.float8_e4m3fn)
+        tensors["weight_scale_2"] = weight.global_scale.reshape(-1)
+    with weight.device:
+        module = HummingLayer(
+            shape_n=weight.shape[-2],
+            shape_k=weight.shape[-1],
+            num_experts=weight.shape[0] if weight.stacked else None,
+            weight_config=schema,
+            input_config={"dtype": "float8e4m3"} if fp8 else None,
+            pad_n_to_multiple=256,
+            pad_k_to_multiple=128,
+            has_bias=bias is not None,
+            torch_dtype=torch.bfloat16,
+        )
+    module.load_from_tensors(tensors if bias is None else tensors | {"bias": bias})
     module.transform()
     return module  # type: ignore[no-any-return]
 
 
 def _humming(case: LinearCase) -> Entry:
     layer = case.layer
-    modules = layer.rotation("humming", 4.5, partial(_humming_layer, layer))
+    modules = layer.rotation("humming", 4.5, partial(humming_layer, layer.weight, layer.bias))
     return _entry(case, lambda module: layer.activate(module(case.x)), modules, PEER_16_BIT_BOUND)
 
 

@@ -17,6 +17,8 @@ from fourge.bench.timing import Method
 
 Speedups = dict[str, dict[str, float]]
 
+_LAYER_NAME_WIDTH = 17
+
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
@@ -135,7 +137,8 @@ class TableReport:
 
     def add(self, row: Row) -> None:
         if not self._widths:
-            self._widths = [5] * len(row.sizes) + [max(9, len(name)) for name in row.outcomes]
+            sizes = [_LAYER_NAME_WIDTH if name == "layer" else 5 for name in row.sizes]
+            self._widths = sizes + [max(9, len(name)) for name in row.outcomes]
             self._print_cells([*row.sizes, *row.outcomes])
         self._print_cells([*map(str, row.sizes.values()), *map(_cell, row.outcomes.values())])
         for name, outcome in row.outcomes.items():

@@ -9,10 +9,13 @@ from typing import Any, Self
 import torch
 
 import fourge
+from fourge.bench import moe_contenders
 from fourge.bench.block_cases import BlockCase, Workload, mlp_cases, norm_cases, swiglu_cases
 from fourge.bench.block_contenders import MLP_CONTENDERS, NORM_CONTENDERS, SWIGLU_CONTENDERS
 from fourge.bench.linear_cases import LinearCase, linear_cases
 from fourge.bench.linear_contenders import PEERS, PRECISIONS, ours
+from fourge.bench.moe_cases import MoeCase, MoeShape, moe_cases
+from fourge.bench.moe_shapes import DEEPSEEK_V3_SHARD, GPT_OSS_20B, LARGE_MODELS, QWEN3_30B, SMALL_MODELS
 from fourge.bench.runner import Contender
 from fourge.bench.timing import Method
 
@@ -26,14 +29,14 @@ def matching(kind: str, patterns: Sequence[str], names: Sequence[str]) -> list[s
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
-def _kernels(device: torch.device, configs: Sequence[str]) -> list[str]:
-    """A config may end in ":N", which forces the number of splits of K."""
-    names = ["auto", *fourge.linear_configs(device)]
-    return [
+def _kernels(known: Sequence[str], configs: Sequence[str]) -> list[str | None]:
+    """None is the library's choice. A config may end in ":N", which forces the number of splits of K."""
+    kernels = [
         name + colon + splits
-        for pattern, colon, splits in (config.partition(":") for config in dict.fromkeys(configs))
-        for name in matching("config", [pattern], names)
+        for pattern, colon, splits in (config.partition(":") for config in dict.fromkeys(configs or ["auto"]))
+        for name in matching("config", [pattern], ["auto", *known])
     ]
+    return [None if kernel == "auto" else kernel for kernel in kernels]
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,9 @@ class LinearSuite:
     ) -> list[Contender[LinearCase]]:
         """Configs may hold wildcards. Each precision enters once for each config."""
         chosen = names or self.default_contenders
-        kernels = _kernels(device, configs or ["auto"])
+        kernels = _kernels(fourge.linear_configs(device), configs)
         return [
-            ours(precision, None if kernel == "auto" else kernel)
-            for precision in PRECISIONS
-            if precision in chosen
-            for kernel in kernels
+            ours(precision, kernel) for precision in PRECISIONS if precision in chosen for kernel in kernels
         ] + [peer for peer in PEERS[device.type] if peer.name in chosen]
 
 
@@ -104,12 +104,73 @@ class BlockSuite:
         self, device: torch.device, names: Sequence[str] = (), configs: Sequence[str] = ()
     ) -> list[Contender[Any]]:
         if configs:
-            raise ValueError("--config applies only to the suites of one linear layer")
+            raise ValueError("--config applies only to the suites of one linear layer or of experts")
         chosen = names or self.default_contenders[device.type]
         return [contender for contender in self.known if contender.name in chosen]
 
 
-Suite = LinearSuite | BlockSuite
+@dataclass(frozen=True)
+class MoeSuite:
+    """Whole layers of experts. Its layers and token counts are given for each type of device."""
+
+    layers: Mapping[str, Sequence[MoeShape]]
+    tokens: Mapping[str, Sequence[int]]
+    skews: Sequence[bool] = (False,)
+    method: Method = field(default_factory=Method)
+    default_contenders: Sequence[str] = (*PRECISIONS, "grouped-bf16", "humming-w4a16")
+
+    def resized(self, shapes: Sequence[tuple[int, int]], tokens: Sequence[int]) -> Self:
+        """A shape is an expert's inner and outer widths."""
+        if any(width % 32 for shape in shapes for width in shape):
+            raise ValueError("-n and -k are an expert's widths, so each must be a multiple of 32")
+        layers = {
+            kind: [
+                replace(layer, inner=inner, width=width)
+                for layer in given
+                for inner, width in shapes or [(layer.inner, layer.width)]
+            ]
+            for kind, given in self.layers.items()
+        }
+        return replace(self, layers=layers, tokens=dict.fromkeys(layers, tokens) if tokens else self.tokens)
+
+    def names(self, device: torch.device) -> list[str]:
+        return [*PRECISIONS, *(peer.name for peer in moe_contenders.PEERS[device.type])]
+
+    def cases(self, device: torch.device) -> Iterator[MoeCase]:
+        for layer in self.layers[device.type]:
+            yield from moe_cases(layer, self.tokens[device.type], self.skews, device, self.method)
+
+    def contenders(
+        self, device: torch.device, names: Sequence[str] = (), configs: Sequence[str] = ()
+    ) -> list[Contender[MoeCase]]:
+        chosen = names or self.default_contenders
+        kernels = _kernels(fourge.moe_configs(device), configs)
+        return [
+            moe_contenders.ours(precision, kernel)
+            for precision in PRECISIONS
+            if precision in chosen
+            for kernel in kernels
+        ] + [peer for peer in moe_contenders.PEERS[device.type] if peer.name in chosen]
+
+
+Suite = LinearSuite | BlockSuite | MoeSuite
+
+
+def with_layers(
+    suites: Mapping[str, Suite], patterns: Sequence[str], device: torch.device
+) -> dict[str, Suite]:
+    """Keeps only some layers of experts, and the suites that have any of them."""
+    of_experts = {name: suite for name, suite in suites.items() if isinstance(suite, MoeSuite)}
+    if len(of_experts) < len(suites):
+        raise ValueError("--layers applies only to the suites of experts")
+    known = dict.fromkeys(layer.name for suite in of_experts.values() for layer in suite.layers[device.type])
+    chosen = matching("layer", patterns, list(known))
+    return {
+        name: replace(suite, layers={device.type: layers})
+        for name, suite in of_experts.items()
+        if (layers := [layer for layer in suite.layers[device.type] if layer.name in chosen])
+    }
+
 
 _FLUX = partial(Workload, "flux", 12288, 3072)
 _LLAMA_8B = partial(Workload, "llama", 14336, 4096)
@@ -170,5 +231,20 @@ SUITES: dict[str, Suite] = {
             "cpu": [_HALF_FLUX([256]), _LLAMA_1B([1, 16, 256])],
         },
         {"cuda": ("w4a16", "w4a8", "staged-w4a8", "compiled-bf16"), "cpu": _STAGED},
+    ),
+    "moe": MoeSuite(
+        {"cuda": [QWEN3_30B, DEEPSEEK_V3_SHARD], "cpu": [QWEN3_30B]},
+        {"cuda": [1, 8, 64, 512, 4096], "cpu": [1, 8, 64]},
+        default_contenders=(*PRECISIONS, "grouped-bf16", "compiled-bf16", "humming-w4a16"),
+    ),
+    "moe-gpt-oss": MoeSuite(
+        {"cuda": [GPT_OSS_20B], "cpu": [GPT_OSS_20B]},
+        {"cuda": [1, 8, 64, 512, 4096], "cpu": [1, 8, 64]},
+        default_contenders=(*PRECISIONS, "grouped-bf16", "humming-w4a16", "humming-w4a8"),
+    ),
+    "moe-models": MoeSuite(
+        {"cuda": [*SMALL_MODELS, *LARGE_MODELS], "cpu": SMALL_MODELS},
+        {"cuda": [3, 100, 3000], "cpu": [3, 100]},
+        skews=(False, True),
     ),
 }

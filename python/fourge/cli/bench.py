@@ -11,7 +11,7 @@ import torch
 import typer
 
 from fourge.bench import report, runner
-from fourge.bench.suites import SUITES, Suite, matching
+from fourge.bench.suites import SUITES, Suite, matching, with_layers
 from fourge.bench.timing import Method
 from fourge.cli.device import DeviceOption, select_device
 from fourge.cli.errors import CommandError, reported
@@ -114,6 +114,7 @@ def bench(
     k: Annotated[str, typer.Option("-k", help="Your own input widths.")] = "",
     m: Annotated[str, typer.Option("-m", help="Your own token counts.")] = "",
     names: Annotated[str, typer.Option("--contenders", "-c", help="Who runs, such as 'w4a8,cublas*'.")] = "",
+    layers: Annotated[str, typer.Option(help="Which layers of experts run, such as 'qwen3*'.")] = "",
     config: Annotated[str, typer.Option(help="Kernels to force; 'auto' is the library's choice.")] = "",
     eager: Annotated[
         bool, typer.Option("--eager", help="Time calls from Python, not graph replays.")
@@ -140,6 +141,8 @@ def bench(
                 raise CommandError(f"suite {name!r} is none of {', '.join(SUITES)}")
             method = _adapted(SUITES[name].method, device, eager, sustained, prequantized, rounds)
             suites[name] = dataclasses.replace(_resized(SUITES[name], n, k, m), method=method)
+        if layers:
+            suites = with_layers(suites, _items(layers), device)
         runs = _runs(suites, device, _items(names), _items(config))
 
     with contextlib.ExitStack() as files:

@@ -2,6 +2,7 @@
 
 from fourge import nn
 from fourge._library import native as _native
+from fourge.checkpoints import load_weights
 from fourge.conversion import ConversionReport, convert
 from fourge.experts import moe, moe_down, route
 from fourge.functional import gated_linear, linear
@@ -29,6 +30,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_configs",
+    "load_weights",
     "moe",
     "moe_configs",
     "moe_down",

@@ -18,9 +18,11 @@ inline constexpr Rank kOutOfReach = 0;
 
 FOURGE_INLINE bool is_nan(float value) { return magnitude_bits(value) > kInfinityBits; }
 
+// Without branches, so that a lane works on several at once.
 FOURGE_INLINE Rank rank_of(float value) {
-  if (is_nan(value)) return ~Rank{0};
-  return value < 0 ? ~bits_of(value) : bits_of(value) | kSignBit;
+  const uint32_t bits = bits_of(value + 0.0F);  // minus zero becomes zero
+  const auto all_if_negative = static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31);
+  return (bits ^ (all_if_negative | kSignBit)) | (is_nan(value) ? ~0U : 0U);
 }
 
 FOURGE_INLINE float value_of_rank(Rank rank) { return float_of(rank >= kSignBit ? rank - kSignBit : ~rank); }

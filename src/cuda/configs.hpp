@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <cstdlib>
+inline int knob(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }
 
 namespace fourge::gpu {
 
@@ -16,6 +18,8 @@ struct KernelConfig {
   int rows;
   int stages = 0;   // of the mma.sync kernel
   int cluster = 1;  // blocks that take adjacent rows and share their tokens
+  int residents = 1;  // wgmma blocks on an SM
+  bool holds_token = false;  // an mma.sync kernel keeps its token whole, outside the stages
 };
 
 inline constexpr std::array kConfigs = {
@@ -27,6 +31,7 @@ inline constexpr std::array kConfigs = {
     KernelConfig{"few8x32", Family::kFew, 8, 32, 3},
     KernelConfig{"few16", Family::kFew, 16, 32, 3},
     KernelConfig{"few16x64", Family::kFew, 16, 64, 3},
+    KernelConfig{"twin16", Family::kWgmma, 16, 128, 0, 1, 2},
     KernelConfig{"wgmma16", Family::kWgmma, 16, 128},
     KernelConfig{"wgmma32", Family::kWgmma, 32, 128},
     KernelConfig{"wgmma64", Family::kWgmma, 64, 128},
@@ -42,9 +47,10 @@ inline constexpr std::array kMoeConfigs = {
     kConfigs[kGeneralConfig],
     KernelConfig{"pairs16", Family::kPairs, 2, 16, 4},
     KernelConfig{"pairs32", Family::kPairs, 2, 32, 4},
+    KernelConfig{"wgmma48", Family::kGrouped, 48, 128, 0, 1, 2},
     KernelConfig{"wgmma64", Family::kGrouped, 64, 128},
-    KernelConfig{"wgmma128", Family::kGrouped, 128, 128},
-    KernelConfig{"wgmma256", Family::kGrouped, 256, 128},
+    KernelConfig{"wgmma160", Family::kGrouped, 160, 128, 0, 2},
+    KernelConfig{"wgmma256", Family::kGrouped, 256, 128, 0, 2},
 };
 
 // A config as a template argument.
@@ -64,6 +70,7 @@ inline constexpr int kStep = 128;  // columns that a warp multiplies at a time
 inline constexpr int kTokenBytes = 2 * kStep;
 inline constexpr int kGroupBytes = 16 * kStep * 9 / 16;  // 16 rows of weights
 inline constexpr int kGeneralWarps = 4;
+inline constexpr int kFirstPairRows = 32;  // a config sets the second projection's
 inline constexpr int kMostWarps = 16;
 inline constexpr int kTableBytes = 1024;  // the static shared memory
 
@@ -73,9 +80,13 @@ constexpr int registers(const KernelConfig& config) {
   return config.rows == 16 ? 64 : config.rows * config.tokens <= 256 ? 96 : config.rows == 32 ? 128 : 168;
 }
 
-// A pair's token is held whole, outside the stages.
+constexpr KernelConfig holding_token(KernelConfig config, bool holds) {
+  config.holds_token = holds;
+  return config;
+}
+
 constexpr int stage_token_bytes(const KernelConfig& config) {
-  return config.family == Family::kPairs ? 0 : config.tokens * kTokenBytes;
+  return config.holds_token ? 0 : config.tokens * kTokenBytes;
 }
 
 constexpr int stage_bytes(const KernelConfig& config) {
@@ -92,6 +103,9 @@ namespace sm90 {
 inline constexpr int kPackedStep = 256;      // columns in a stage of 4-bit weights
 inline constexpr int kDenseStepBytes = 256;  // of a row, in a stage of other weights
 inline constexpr int kConsumerWarps = 8;
+
+// Wider tiles use their tokens faster than two warps can gather them, at about 28 KB a microsecond.
+inline constexpr int kMostGathered = 64;
 
 // A grouped kernel has a main loop for each multiple of this, up to its tokens.
 constexpr int granule_of(int tokens) { return tokens <= 64 ? 16 : 32; }

@@ -90,6 +90,7 @@ float wgmma_time(const Device& device, const Plan& plan, const fourge_tensor& w)
 
 bool suits(const KernelConfig& config, int tokens) {
   constexpr int kMostFewTokens = 32;
+  if (config.residents == 2) return false;
   if (config.family == Family::kFew)
     return tokens <= kMostFewTokens && config.tokens == (tokens <= 2 ? 2 : tokens <= 8 ? 8 : 16);
   if (config.family != Family::kWgmma || config.tokens >= 2 * int64_t{larger(tokens, 16)}) return false;

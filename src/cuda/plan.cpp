@@ -22,7 +22,7 @@ int splits_unit(const KernelConfig& config) {
 }
 
 int most_splits(const Device& device, const KernelConfig& config, const fourge_tensor& w) {
-  if (config.family == Family::kWgmma) return smaller(device.sms / config.cluster, steps_of(config, w));
+  if (config.family == Family::kWgmma) return smaller(device.sms * config.residents / config.cluster, steps_of(config, w));
   if (config.family != Family::kFew) return 1;
   const int fitting = (device.shared_bytes - sm80::kTableBytes) / sm80::team_bytes(config);
   const int unit = splits_unit(config);
@@ -38,7 +38,7 @@ Schedule schedule_for(const Device& device, const Plan& plan, const fourge_tenso
   s.steps = steps_of(config, w);
   s.band = ceil_div(s.row_tiles, ceil_div(w.rows, kBandRows));
   const int tiles = static_cast<int>(w.batches) * s.row_tiles * s.token_tiles;
-  const int clusters = device.sms / config.cluster;
+  const int clusters = device.sms * config.residents / config.cluster;
   const int leftover = plan.splits > 1 ? tiles % clusters : 0;
   s.whole_tiles = tiles - leftover;
   s.shared_steps = leftover * s.steps;

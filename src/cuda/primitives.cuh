@@ -42,6 +42,9 @@ FOURGE_DEVICE void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_
 #endif
 }
 
+// This thread's cp.async copies.
+FOURGE_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Makes the compiler compute a value before this point, and its uses after it.
 FOURGE_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 FOURGE_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }

@@ -20,7 +20,7 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(driver_address(name));
 }
 
-// For Flags::raised.
+// A number that scratch memory will not hold by chance.
 uint64_t fresh_flag();
 
 struct Launch {

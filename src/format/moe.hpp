@@ -26,9 +26,12 @@ FOURGE_INLINE int64_t expert_id(const fourge_routing& routing, int pair) {
 inline constexpr int kBadExpert = -2;
 
 // An expert, FOURGE_NO_EXPERT or kBadExpert.
-FOURGE_INLINE int expert_of(const fourge_routing& routing, int pair, int64_t experts) {
-  const int64_t id = expert_id(routing, pair);
+FOURGE_INLINE int expert_among(int64_t id, int64_t experts) {
   return id >= FOURGE_NO_EXPERT && id < experts ? static_cast<int>(id) : kBadExpert;
+}
+
+FOURGE_INLINE int expert_of(const fourge_routing& routing, int pair, int64_t experts) {
+  return expert_among(expert_id(routing, pair), experts);
 }
 
 FOURGE_INLINE float routing_weight(const fourge_routing& routing, int pair) {

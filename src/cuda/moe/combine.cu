@@ -11,14 +11,15 @@ struct Job {
   fourge_tensor terms;  // weighted already, in aligned rows of whole runs
   fourge_tensor bias, residual, out;
   fourge_routing routing;
+  const int* places;
   int experts;
   bool weighs_bias;
   uint32_t blocks_per_token;
 };
 
-// `used` has a bit for each slot with an expert.
+// Lane j holds slot j's place.
 template <class Bits>
-FOURGE_DEVICE Run add_terms(const Job& job, Place at, uint32_t used) {
+FOURGE_DEVICE Run add_terms(const Job& job, Place at, int own_place) {
   constexpr int kAtOnce = 16 / sizeof(Bits);
   const int slots = top_k(job.routing);
   Run sum{};
@@ -27,8 +28,9 @@ FOURGE_DEVICE Run add_terms(const Job& job, Place at, uint32_t used) {
     PackedRun<Bits> terms[kAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if ((used >> (first + i) & 1) != 0)
-        terms[i] = PackedRun<Bits>::load_aligned(PackedRun<Bits>::address(job.terms, {0, at.row * slots + first + i, at.column}));
+      const int place = __shfl_sync(kAllLanes, own_place, first + i);
+      if (place >= 0 && columns_from(job.out, at) > 0)
+        terms[i] = PackedRun<Bits>::load_aligned(PackedRun<Bits>::address(job.terms, {0, place, at.column}));
     }
 #pragma unroll
     for (const auto& term : terms) {
@@ -42,8 +44,11 @@ FOURGE_DEVICE Run add_terms(const Job& job, Place at, uint32_t used) {
   return sum;
 }
 
-// Lane j holds slot j's expert and weight.
-FOURGE_DEVICE void add_biases(const Job& job, Place at, int own_expert, float own_weight, Run& sum) {
+// Out of line, since a call's time for few tokens is mostly that of fetching its instructions.
+__device__ __noinline__ Run add_biases(const Job& job, Place at, Run sum) {
+  const int pair = at.row * top_k(job.routing) + min(lane_index(), top_k(job.routing) - 1);
+  const int own_expert = expert_of(job.routing, pair, job.experts);
+  const float own_weight = job.weighs_bias ? routing_weight(job.routing, pair) : 1;
 #pragma unroll 2
   for (int slot = 0; slot < top_k(job.routing); ++slot) {
     const int expert = __shfl_sync(kAllLanes, own_expert, slot);
@@ -53,6 +58,7 @@ FOURGE_DEVICE void add_biases(const Job& job, Place at, int own_expert, float ow
     bias *= weight;
     sum += bias;
   }
+  return sum;
 }
 
 template <class Bits>
@@ -60,16 +66,13 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   const Place at{0, static_cast<int>(blockIdx.x / job.blocks_per_token),
                  static_cast<int>(blockIdx.x % job.blocks_per_token * kThreads + threadIdx.x) * kRun};
   let_next_kernel_start();
-  // The product ahead starts this kernel only once the routing is final.
-  const int pair = at.row * top_k(job.routing) + lane_index();
-  const bool has_slot = lane_index() < top_k(job.routing);
-  const int expert = has_slot ? expert_of(job.routing, pair, job.experts) : FOURGE_NO_EXPERT;
-  const float weight = has_slot && job.weighs_bias ? routing_weight(job.routing, pair) : 1;
-  const bool bad = __any_sync(kAllLanes, expert == kBadExpert);
-  const uint32_t used = __ballot_sync(kAllLanes, expert >= 0);
+  // The product ahead starts this kernel only once the sorting has ended.
+  const int slots = top_k(job.routing);
+  const int place = lane_index() < slots ? job.places[at.row * slots + lane_index()] : FOURGE_NO_EXPERT;
+  const bool bad = __any_sync(kAllLanes, place == kBadExpert);
   wait_for_earlier_kernels();
-  Run sum = add_terms<Bits>(job, at, columns_from(job.out, at) > 0 ? used : 0);
-  if (job.bias.type != FOURGE_NONE) add_biases(job, at, expert, weight, sum);
+  Run sum = add_terms<Bits>(job, at, place);
+  if (job.bias.type != FOURGE_NONE && slots > 0) sum = add_biases(job, at, sum);
   if (job.residual.type != FOURGE_NONE) sum += load_run(job.residual, at);
   if (bad) sum *= float_of(kNanBits);
   store_run(job.out, at, sum);
@@ -77,11 +80,11 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 
 }  // namespace
 
-void combine(const Queue& queue, const MoeCall& call, const fourge_tensor& terms) {
+void combine(const Queue& queue, const MoeCall& call, const fourge_tensor& terms, const int* places) {
   const auto blocks_per_token = static_cast<uint32_t>(ceil_div(larger<int64_t>(call.out.columns, 1), kThreads * kRun));
   queue.launch(terms.type == FOURGE_FP32 ? combine_kernel<uint32_t> : combine_kernel<uint16_t>,
                {dim3(token_count(call.routing) * blocks_per_token), kThreads},
-               {terms, call.down.bias, call.residual, call.out, call.routing, static_cast<int>(call.down.w.batches),
+               {terms, call.down.bias, call.residual, call.out, call.routing, places, static_cast<int>(call.down.w.batches),
                 call.weights_on_input == 0, blocks_per_token});
 }
 

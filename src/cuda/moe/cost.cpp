@@ -7,7 +7,7 @@ float estimate_pairs(const Device&, const Projection& plan, const ExpertInput& i
 }
 float estimate_groups(const Device&, const MoePlan& plan, const MoeCall& call) {
   const float load = float(pair_count(call.routing)) / float(call.down.w.batches);
-  const int wanted = load <= 40 ? 64 : load <= 90 ? 128 : 256;
+  const int wanted = load <= 40 ? 48 : load <= 140 ? 160 : 256;
   return plan.family() == Family::kGeneral ? 100.F : plan.tile_tokens == wanted ? 10.F : 20.F;
 }
 

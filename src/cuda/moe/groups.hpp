@@ -14,20 +14,21 @@ struct alignas(16) TokenTile {
 
 // What sorting leaves in the workspace.
 struct Groups {
+  int* places;       // by pair; negative without an expert
   int* pairs;        // by place; -1 past the last
   int* tokens;       // by place
+  float* weights;    // by place
   TokenTile* tiles;  // the widest first, then at least one that is empty
   int most_tiles;
   int tile_tokens;  // at most
   int granule;      // a tile costs as much as the next multiple of this
 };
 
-// `x` and the output are single matrices, with a row for each token, pair or place.
+// `x` and the output are single matrices. The output has a row for each place: rows scattered over many
+// pages would cost far more to write than they do to gather afterwards.
 struct GroupedProduct : Product {
   Groups groups;
-  const int* input_rows;   // by place, or null if that is the row
-  const int* output_rows;  // likewise
-  fourge_routing routing;
+  const int* input_rows;  // by place, or null if that is the row of x
   bool weighs;         // the routing weights multiply the rows of x
   bool pairs_output;   // in the order that PairedOrder gives
   bool follows_first;  // the kernel ahead is the first product or later, and writes nothing but x
@@ -39,12 +40,12 @@ struct PairedOrder {
   static constexpr int kColumns = 32;
 };
 
-FOURGE_INLINE int row_at(const int* rows, int place) { return rows == nullptr ? place : rows[place]; }
+FOURGE_INLINE int input_row(const GroupedProduct& product, int place) { return product.input_rows == nullptr ? place : product.input_rows[place]; }
 
 // What multiplies the sums of a place.
 FOURGE_INLINE float token_factor(const GroupedProduct& product, int place) {
-  const float scale = global_scale(product.x, 0, row_at(product.input_rows, place));
-  return product.weighs ? scale * routing_weight(product.routing, product.groups.pairs[place]) : scale;
+  const float scale = global_scale(product.x, 0, input_row(product, place));
+  return product.weighs ? scale * product.groups.weights[place] : scale;
 }
 
 }  // namespace fourge::gpu

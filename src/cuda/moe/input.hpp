@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/configs.hpp"
+#include "cuda/product.hpp"
 #include "format/moe.hpp"
 
 namespace fourge::gpu {
@@ -37,10 +38,11 @@ inline int row_count(const ExpertInput& input) {
   return is_shared_by_slots(input) ? token_count(input.routing) : pair_count(input.routing);
 }
 
-// Whether x only has to be moved.
-FOURGE_INLINE bool is_ready(const ExpertInput& input) {
-  return (input.x.type == FOURGE_BF16 || input.x.type == FOURGE_FP16) && input.multiplier.type == FOURGE_NONE &&
-         !input.rounds;
+// Whether the input is x as it stands, a 16-bit matrix with aligned rows.
+FOURGE_INLINE bool can_copy(const ExpertInput& input) {
+  const fourge_tensor& x = input.x;
+  return (x.type == FOURGE_BF16 || x.type == FOURGE_FP16) && x.batches == 1 && has_aligned_rows(x) &&
+         input.multiplier.type == FOURGE_NONE && !input.rounds;
 }
 
 // The 16-bit type that holds the input exactly or, if splits(), as the sum of two rows.

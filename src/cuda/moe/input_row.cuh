@@ -9,6 +9,8 @@ namespace fourge::gpu {
 
 class InputRow {
  public:
+  static constexpr bool kGeneral = true;
+
   // `row` counts through all of x's batches. A row that is shared by slots takes any pair and expert.
   FOURGE_DEVICE InputRow(const ExpertInput& input, int row, int pair, int expert)
       : input_(input),
@@ -66,6 +68,27 @@ class InputRow {
   int index_;
   float weight_;
   const float* input_scale_;
+};
+
+// An InputRow for the usual input, one that can_copy(). It has a small part of the instructions.
+class ReadyRow {
+ public:
+  static constexpr bool kGeneral = false;
+
+  FOURGE_DEVICE ReadyRow(const ExpertInput& input, int row, int /*pair*/, int /*expert*/) : x_(input.x), row_(row) {}
+
+  [[nodiscard]] FOURGE_DEVICE Run load(Place place) const {
+    if (columns_from(x_, place) <= 0) return {};
+    return widen(x_.type, SixteenBitRun::load_aligned(SixteenBitRun::address(x_, {0, row_, place.column})));
+  }
+
+  [[nodiscard]] FOURGE_DEVICE bool needs_peak() const { return false; }
+  [[nodiscard]] FOURGE_DEVICE float scale(uint32_t /*finite_peak*/) const { return 1; }
+  [[nodiscard]] FOURGE_DEVICE Run sixteen_bit(const Run& run, float /*scale*/) const { return run; }
+
+ private:
+  const fourge_tensor& x_;
+  int row_;
 };
 
 }  // namespace fourge::gpu

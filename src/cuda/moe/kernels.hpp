@@ -7,20 +7,21 @@
 
 namespace fourge::gpu {
 
-// Writes a grouped product's x. If `sorts`, the same launch fills `groups` and adds to the counts.
+// Writes a grouped product's x, unless its form is kAsGiven.
 struct Dispatch {
   ExpertInput input;
   OperandForm form;
   fourge_tensor operand;
   Groups groups;
-  bool sorts;
+  bool sorts;     // the same launch fills `groups`, and adds to the counts
+  bool scatters;  // the operand has a row for each place, so the groups must be there already
   int32_t* expert_counts;
 };
 
 void dispatch(const Queue& queue, const Dispatch& job);
 
-// Adds up each token's terms, which have a row for each pair, with the biases and the residual.
-void combine(const Queue& queue, const MoeCall& call, const fourge_tensor& terms);
+// Adds up each token's terms, which have a row for each place, with the biases and the residual.
+void combine(const Queue& queue, const MoeCall& call, const fourge_tensor& terms, const int* places);
 
 // One projection for each pair on its own. The first writes a row for each pair, the second the result.
 struct PairProduct : Product {

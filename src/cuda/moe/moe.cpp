@@ -46,7 +46,7 @@ class GroupedRun {
         plan_(plan),
         call_(call),
         workspace_(workspace),
-        groups_{at<int>(plan.pairs_at), at<int>(plan.tokens_at), at<TokenTile>(plan.tiles_at), plan.most_tiles, plan.tile_tokens, plan.granule},
+        groups_{at<int>(plan.places_at), at<int>(plan.pairs_at), at<int>(plan.tokens_at), at<float>(plan.weights_at), at<TokenTile>(plan.tiles_at), plan.most_tiles, plan.tile_tokens, plan.granule},
         hidden_(second_input(call, plan.family(), workspace + plan.hidden_at)),
         terms_(pair_rows(call, call.out.type, call.out.columns, workspace + plan.terms_at)) {}
 
@@ -55,7 +55,7 @@ class GroupedRun {
       if (!call_.is_down_only()) first();
       second();
     }
-    if (call_.out.columns > 0) combine(queue_, call_, terms_);
+    if (call_.out.columns > 0) combine(queue_, call_, terms_, groups_.places);
   }
 
  private:
@@ -69,7 +69,7 @@ class GroupedRun {
     GroupedProduct product = grouped(first_product(call_, hidden_.x), plan_.first, input);
     product.weighs = call_.weights_on_input != 0 && !input.weighs;
     product.pairs_output = plan_.family() == Family::kGrouped && plan_.second.form == OperandForm::kAsGiven;
-    dispatch(queue_, {input, plan_.first.form, product.x, groups_, true, call_.expert_counts});
+    sort_and_prepare(plan_.first, input, product.x);
     multiply(plan_.first, product);
   }
 
@@ -77,24 +77,30 @@ class GroupedRun {
     const OperandForm form = plan_.second.form;
     GroupedProduct product = grouped(projection_of(call_, call_.down, terms_), plan_.second, hidden_);
     product.bias = {};  // added with the sum, which spares the epilogue a second factor for each token
-    product.output_rows = groups_.pairs;
     product.weighs = call_.weights_on_input == 0;
     product.follows_first = !call_.is_down_only();
-    if (!call_.is_down_only() && form == OperandForm::kW4a8) {
+    if (call_.is_down_only()) {
+      sort_and_prepare(plan_.second, hidden_, product.x);
+    } else if (form == OperandForm::kW4a8) {
       quantize(queue_, {hidden_.x, product.x, 0});
-    } else if (call_.is_down_only() || form != OperandForm::kAsGiven) {
-      dispatch(queue_, {hidden_, form, product.x, groups_, call_.is_down_only(), nullptr});
+    } else if (form != OperandForm::kAsGiven) {
+      dispatch(queue_, {hidden_, form, product.x, groups_, false, false, nullptr});
     }
     multiply(plan_.second, product);
   }
 
+  void sort_and_prepare(const Projection& plan, const ExpertInput& input, const fourge_tensor& operand) const {
+    dispatch(queue_, {input, plan.scatters ? OperandForm::kAsGiven : plan.form, operand, groups_, true, false, call_.expert_counts});
+    if (plan.scatters) dispatch(queue_, {input, plan.form, operand, groups_, false, true, nullptr});
+  }
+
   [[nodiscard]] GroupedProduct grouped(const Product& base, const Projection& plan, const ExpertInput& input) const {
-    GroupedProduct product{base, groups_, nullptr, nullptr, call_.routing, false, false, false};
+    GroupedProduct product{base, groups_, nullptr, false, false, false};
     product.split_tokens = plan.form == OperandForm::kSplit;
-    if (input.x_rows != RowsBy::kPlace) product.input_rows = is_shared_by_slots(input) ? groups_.tokens : groups_.pairs;
+    if (input.x_rows != RowsBy::kPlace && !plan.scatters) product.input_rows = is_shared_by_slots(input) ? groups_.tokens : groups_.pairs;
     product.x = input.x;
     if (plan.form != OperandForm::kAsGiven)
-      product.x = fourge_matrix(plan.operand, operand_rows(input, plan.form), input.x.columns, workspace_ + plan.operand_at);
+      product.x = fourge_matrix(plan.operand, operand_rows(input, plan), input.x.columns, workspace_ + plan.operand_at);
     if (plan.form == OperandForm::kW4a8 || (plan.form != OperandForm::kAsGiven && (input.rounds || !is_plain(input.x.type)))) {
       product.x.global_scale = at<float>(plan.scales_at);
       product.x.global_scope = FOURGE_PER_ROW;

@@ -32,13 +32,13 @@ const char* obstacle(const Device& device, const KernelConfig& config, const Moe
 Projection grouped_projection(int config, const ExpertInput& input, bool eight_bit, bool ordered) {
   Projection plan{};
   plan.config = config;
-  plan.cluster = 1;
   plan.operand = sixteen_bit_type(input);
   const bool general = kMoeConfigs.at(config).family == Family::kGeneral;
-  if (eight_bit && (is_plain(input.x.type) || (input.x.type == FOURGE_W4A8 && !input.scaled))) {
+  plan.scatters = input.x_rows != RowsBy::kPlace && kMoeConfigs.at(config).tokens > sm90::kMostGathered;
+  if (eight_bit && (is_plain(input.x.type) || input.x.type == FOURGE_W4A8)) {
     plan.operand = FOURGE_W4A8;
-    plan.form = is_plain(input.x.type) ? OperandForm::kW4a8 : OperandForm::kAsGiven;
-  } else if (is_ready(input) && (general ? has_aligned_rows(input.x) && input.x.batches == 1 : ordered)) {
+    plan.form = is_plain(input.x.type) || input.scaled || plan.scatters ? OperandForm::kW4a8 : OperandForm::kAsGiven;
+  } else if (can_copy(input) && (general || ordered)) {
     plan.form = OperandForm::kAsGiven;
   } else {
     plan.form = splits(input) ? OperandForm::kSplit : general ? OperandForm::kNatural : OperandForm::kPaired;
@@ -55,8 +55,8 @@ std::optional<Projection> pair_projection(const Device& device, int config, cons
   plan.operand = sixteen_bit_type(input);
   plan.splits = smaller(smaller(wanted, steps), sm80::kMostWarps / slots_at_once);
   plan.warps = plan.splits * slots_at_once;
-  const int64_t held = int64_t{ceil_div(steps, plan.splits)} * sm80::kTokenBytes * (splits(input) ? 2 : 1);
-  if (plan.warps * (sm80::team_bytes(kMoeConfigs.at(config)) + held) + sm80::kTableBytes > device.shared_bytes) return {};
+  const int64_t held = can_copy(input) ? 0 : int64_t{ceil_div(steps, plan.splits)} * sm80::kTokenBytes * (splits(input) ? 2 : 1);
+  if (plan.warps * (sm80::team_bytes(sm80::holding_token(kMoeConfigs.at(config), held > 0)) + held) + sm80::kTableBytes > device.shared_bytes) return {};
   plan.held_bytes = static_cast<int>(held);
   return plan;
 }
@@ -71,15 +71,17 @@ void lay_out(const MoeCall& call, MoePlan& plan) {
   if (plan.family() != Family::kPairs) {
     const auto reserve_operand = [&](Projection& projection, const ExpertInput& input) {
       if (projection.form == OperandForm::kAsGiven) return;
-      const int64_t rows = operand_rows(input, projection.form);
+      const int64_t rows = operand_rows(input, projection);
       const int64_t columns = input.x.columns;
       projection.operand_at = space.reserve(rows * (projection.form == OperandForm::kW4a8 ? W4a8::row_bytes(columns) : 2 * columns));
       projection.scales_at = space.reserve(rows * 4);
     };
     if (!call.is_down_only()) reserve_operand(plan.first, first_input(call));
     reserve_operand(plan.second, second_input(call, plan.family(), nullptr));
+    plan.places_at = space.reserve(pairs * 4);
     plan.pairs_at = space.reserve(pairs * 4);
     plan.tokens_at = space.reserve(pairs * 4);
+    plan.weights_at = space.reserve(pairs * 4);
     plan.tiles_at = space.reserve(int64_t{plan.most_tiles} * 16);
     plan.terms_at = space.reserve(bytes_of(call.out.type, call.out.columns));
   }
@@ -95,8 +97,8 @@ class Search {
     if (family == Family::kPairs) return consider_pairs(config, forced);
     const bool may_round = family == Family::kGrouped && call_.precision == FOURGE_PRECISION_W4A8;
     const bool must_round = may_round && (call_.config != nullptr || call_.x.type == FOURGE_FP32);
-    if (may_round) consider_groups(config, true, forced);
-    if (!must_round) consider_groups(config, false, forced);
+    if (may_round) consider_groups(config, true);
+    if (!must_round) consider_groups(config, false);
   }
 
   [[nodiscard]] MoePlan best() const {
@@ -121,17 +123,22 @@ class Search {
       return best_time;
     };
     const float first = call_.is_down_only() ? 0 : best_of(kFirstPairsConfig, first_input(call_), 1, forced.numbers[0], plan.first);
-    offer(plan, first + best_of(config, second_input(call_, Family::kPairs, nullptr), top_k(call_.routing), forced.numbers[1], plan.second));
+    const float second = best_of(config, second_input(call_, Family::kPairs, nullptr), top_k(call_.routing), forced.numbers[1], plan.second);
+    const auto cap = [&](Projection& p, int64_t blocks, const char* name) {
+      const int mode = knob(name, 1);
+      if (mode > 0) p.least_shared_bytes = (device_.shared_bytes + 1024) / (ceil_div(blocks, device_.sms) * mode + 1) - 1024 + 128;
+    };
+    cap(plan.first, pairs * round_up(call_.up.w.rows, 256) / 32, "K1");
+    cap(plan.second, token_count(call_.routing) * round_up(call_.down.w.rows, 128) / kMoeConfigs.at(config).rows, "K2");
+    offer(plan, first + second);
   }
 
-  void consider_groups(int index, bool eight_bit, const ForcedConfig& forced) {
+  void consider_groups(int index, bool eight_bit) {
     const KernelConfig& config = kMoeConfigs.at(index);
     const ExpertInput hidden = second_input(call_, config.family, nullptr);
     MoePlan plan{};
     if (!call_.is_down_only()) plan.first = grouped_projection(index, first_input(call_), eight_bit, false);
     plan.second = grouped_projection(index, hidden, eight_bit, !call_.is_down_only());
-    if (config.family == Family::kGrouped && !call_.is_down_only())
-      plan.second.cluster = forced.numbers[0] > 0 ? smaller(forced.numbers[0], 2) : config.tokens == 256 ? 2 : 1;
     const int pairs = pair_count(call_.routing);
     const int experts = smaller(static_cast<int>(call_.down.w.batches), pairs);
     plan.tile_tokens = config.tokens / (splits(hidden) && config.family == Family::kGeneral ? 2 : 1);
@@ -176,7 +183,7 @@ fourge_plan describe(const MoePlan& plan) {
   if (plan.family() == Family::kPairs) {
     std::snprintf(description.kernel, sizeof(description.kernel), "%s:%d:%d", name, larger(plan.first.splits, 1), plan.second.splits);
   } else {
-    std::snprintf(description.kernel, sizeof(description.kernel), "%s:%d", name, plan.second.cluster);
+    std::snprintf(description.kernel, sizeof(description.kernel), "%s", name);
   }
   return description;
 }

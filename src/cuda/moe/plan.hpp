@@ -22,7 +22,7 @@ struct Projection {
   int config;  // in kMoeConfigs
   OperandForm form;
   fourge_type operand;
-  int cluster;
+  bool scatters;  // its x is copied to a row for each place, rather than gathered as it is read
   // For pairs:
   int splits;  // warps that share a pair
   int warps;
@@ -35,14 +35,14 @@ struct Projection {
 struct MoePlan {
   Projection first, second;
   int most_tiles, tile_tokens, granule;
-  size_t pairs_at, tokens_at, tiles_at, hidden_at, terms_at;
+  size_t places_at, pairs_at, tokens_at, weights_at, tiles_at, hidden_at, terms_at;
   size_t workspace_bytes;
 
   [[nodiscard]] Family family() const { return kMoeConfigs.at(second.config).family; }
 };
 
-inline int64_t operand_rows(const ExpertInput& input, OperandForm form) {
-  return int64_t{row_count(input)} * (form == OperandForm::kSplit ? 2 : 1);
+inline int64_t operand_rows(const ExpertInput& input, const Projection& plan) {
+  return int64_t{plan.scatters ? pair_count(input.routing) : row_count(input)} * (plan.form == OperandForm::kSplit ? 2 : 1);
 }
 
 MoePlan plan_moe(const Device& device, const MoeCall& call);

@@ -41,18 +41,25 @@ class Sorter {
   }
 
   FOURGE_DEVICE void run() {
-    for_each_pair(0, pair_count(sort_.routing),
-                  [&](int pair, int expert) { atomicAdd(&shared_.counts[pair < first_ ? 0 : 1][expert], 1); });
+    // Only to bring them nearer while the ids are counted.
+    if (first_ + static_cast<int>(threadIdx.x) < end_) prefetch_weight(first_ + threadIdx.x);
+    for_each_pair<12>(0, pair_count(sort_.routing),
+                  [&](int pair, int expert) { if (expert >= 0) atomicAdd(&shared_.counts[pair < first_ ? 0 : 1][expert], 1); });
     __syncthreads();
     if (threadIdx.x < kWarp) find_first_places();
     __syncthreads();
     if (blockIdx.x == 0) list_tiles();
     const Groups& groups = sort_.groups;
-    for_each_pair(first_, end_, [&](int pair, int expert) {
-      const int place = atomicAdd(&next_place(expert), 1);
+    for_each_pair<2>(first_, end_, [&](int pair, int expert) {
+      const float weight = routing_weight(sort_.routing, pair);
+      const int place = expert < 0 ? expert : atomicAdd(&next_place(expert), 1);
+      groups.places[pair] = place;
+      if (place < 0) return;
       groups.pairs[place] = pair;
+      groups.weights[place] = weight;
       groups.tokens[place] = static_cast<uint32_t>(pair) / top_k(sort_.routing);
     });
+#pragma unroll 1
     for (int place = max(first_, shared_.placed) + threadIdx.x; place < end_; place += blockDim.x) groups.pairs[place] = -1;
   }
 
@@ -61,22 +68,26 @@ class Sorter {
   FOURGE_DEVICE int& next_place(int expert) { return shared_.counts[0][expert]; }
   FOURGE_DEVICE int& load(int expert) { return shared_.counts[1][expert]; }
 
-  template <class Body>
+  FOURGE_DEVICE void prefetch_weight(uint32_t pair) const {
+    const fourge_tensor& weights = sort_.routing.weights;
+    const int64_t index = element_index(weights, 0, pair / narrow(weights.columns), pair % narrow(weights.columns));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(weights.data) + index * element_bytes(weights.type)));
+  }
+
+  template <int AtOnce, class Body>
   FOURGE_DEVICE void for_each_pair(int first, int end, const Body& body) const {
-    constexpr int kAtOnce = 12;
 #pragma unroll 1
-    for (first += threadIdx.x; first < end; first += kAtOnce * blockDim.x) {
-      int64_t ids[kAtOnce];
+    for (first += threadIdx.x; first < end; first += AtOnce * blockDim.x) {
+      int64_t ids[AtOnce];
       const auto read = [&](const auto* all) {
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) ids[i] = first + i * blockDim.x < end ? all[first + i * blockDim.x] : -1;
+        for (int i = 0; i < AtOnce; ++i) ids[i] = first + i * blockDim.x < end ? all[first + i * blockDim.x] : -1;
       };
       const void* all = sort_.routing.ids;
       sort_.routing.id_bytes == 8 ? read(static_cast<const int64_t*>(all)) : read(static_cast<const int32_t*>(all));
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (static_cast<uint64_t>(ids[i]) < static_cast<uint64_t>(sort_.experts))
-          body(first + i * blockDim.x, static_cast<int>(ids[i]));
+      for (int i = 0; i < AtOnce; ++i) {
+        if (first + i * blockDim.x < end) body(first + i * blockDim.x, expert_among(ids[i], sort_.experts));
       }
     }
   }
@@ -84,7 +95,7 @@ class Sorter {
   // By one warp.
   FOURGE_DEVICE void find_first_places() {
     int placed = 0;
-#pragma unroll 4
+#pragma unroll 1
     for (int first = 0; first < sort_.experts; first += kWarp) {
       const int expert = first + lane_index();
       const int total = expert < sort_.experts ? next_place(expert) + load(expert) : 0;
@@ -105,6 +116,7 @@ class Sorter {
   template <class Body>
   FOURGE_DEVICE void for_each_cut(const Body& body) {
     const Groups& groups = sort_.groups;
+#pragma unroll 1
     for (int expert = threadIdx.x; expert < sort_.experts; expert += blockDim.x) {
       const uint32_t pairs = load(expert);
       if (pairs == 0) continue;
@@ -129,10 +141,12 @@ class Sorter {
     __syncthreads();
     for_each_cut([&](int expert, Cut cut) {
       TokenTile* tile = groups.tiles + claim(cut);
+#pragma unroll 1
       for (int done = 0; done < load(expert); done += cut.tokens)
         *tile++ = {expert, next_place(expert) + done, min(cut.tokens, load(expert) - done)};
       if (sort_.expert_counts != nullptr) atomicAdd(sort_.expert_counts + expert, load(expert));
     });
+#pragma unroll 1
     for (int index = shared_.tiles + threadIdx.x; index < groups.most_tiles; index += blockDim.x) groups.tiles[index] = {};
     __syncthreads();
   }

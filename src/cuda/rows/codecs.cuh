@@ -10,27 +10,29 @@
 
 namespace fourge::gpu {
 
-// Eight finite values times `multiplier`, as E2M1::encode() gives them. A magnitude's code is the least
-// of three lines through it, each rounded by a sum whose last place is one code: 2y up to 2, y + 2 up
-// to 4, and a step from 6 to 7 just after 5. That leaves most of the work to the full-rate FMA pipe.
+// Eight finite values times `multiplier`, as E2M1::encode() gives them, two at a time. The products are
+// cut to bf16, with a last bit that says whether any were dropped, so that ties stay ties. A magnitude's
+// code is then the least of three lines through it, each rounded by a sum whose last place is one code:
+// 2y up to 2, y + 2 up to 4, and y / 2 + 4 up to 6.
 FOURGE_DEVICE uint32_t encode_e2m1_word(const float* values, float multiplier) {
-  constexpr float kRounder = 0x1p23F;
-  constexpr uint32_t kRounderBits = 0x4B000000;
-  constexpr uint32_t kOneBits = 0x3F800000;
-  constexpr float kUnderOne = 0x1.fffffep-1F;
-  constexpr float kStepSlope = 0x1.999998p-28F;  // just under a tenth of kUnderOne's last place
-  uint32_t word = 0;
+  constexpr float kRounder = 128;
+  constexpr uint32_t kRounderBits = 0x43004300;
+  constexpr uint32_t kSigns = 0x80008000;
+  const auto both = [](float value) { return __float2bfloat162_rn(value); };
+  uint32_t magnitudes = 0;
+  uint32_t signs = 0;
 #pragma unroll
-  for (int i = 7; i >= 0; --i) {
-    const float scaled = __fmul_rn(values[i], multiplier);
-    const float y = fabsf(scaled);
-    const uint32_t halves = bits_of(fmaf(y, 2, kRounder));
-    const uint32_t ones = bits_of(__fadd_rn(y, kRounder + 2));
-    const uint32_t step = bits_of(__saturatef(fmaf(y, kStepSlope, kUnderOne)));
-    const uint32_t code = min(halves, __viaddmin_u32(step, kRounderBits + 7 - kOneBits, ones));
-    word = __funnelshift_l(bits_of(scaled), word, 1) * 8 + code;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t low = bits_of(__fmul_rn(values[i], multiplier));
+    const uint32_t high = bits_of(__fmul_rn(values[i + 4], multiplier));
+    const uint32_t cut = permute_bytes(low, high, 0x7632);
+    const uint32_t inexact = __vminu2(permute_bytes(low, high, 0x5410), 0x00010001);
+    const __nv_bfloat162 y = __hmin2(__habs2(bit_cast<__nv_bfloat162>(cut | inexact)), both(E2M1::kMax));
+    const auto line = [&](float slope, float start) { return bit_cast<uint32_t>(__hfma2(y, both(slope), both(kRounder + start))); };
+    magnitudes += (__vimin3_u16x2(line(2, 0), line(1, 2), line(0.5F, 4)) - kRounderBits) << 4 * i;
+    signs = signs >> 4 | (cut & kSigns);
   }
-  return word - kRounderBits * 0x11111111U;
+  return magnitudes | signs;
 }
 
 using EightBitRun = PackedRun<uint8_t>;
@@ -175,7 +177,7 @@ FOURGE_DEVICE void exchange(uint32_t& low, uint32_t& high, int lanes_apart) {
 }
 
 // The warp's lanes hold adjacent runs of one row, and runs past the row's end hold zeros.
-FOURGE_DEVICE void store_w4a8(const fourge_tensor& t, Place at, Run run, float multiplier) {
+FOURGE_DEVICE uint4 encode_w4a8(Run run, float multiplier) {
   run *= multiplier;
   auto [units] = encode_eight_bit<E4M3>(run);
   // Lanes four apart transpose their units, so that each can store 16 adjacent bytes.
@@ -183,10 +185,12 @@ FOURGE_DEVICE void store_w4a8(const fourge_tensor& t, Place at, Run run, float m
   exchange(units[2], units[3], 4);
   exchange(units[0], units[2], 8);
   exchange(units[1], units[3], 8);
-  if (at.column >= W4a8::row_bytes(t.columns)) return;
+  return {units[0], units[1], units[2], units[3]};
+}
+
+FOURGE_DEVICE void store_w4a8(const fourge_tensor& t, Place at, uint4 encoded) {
   const int place = lane_index() % 16;
-  reinterpret_cast<uint4*>(w4a8_group(t, at))[place % 4 * 4 + place / 4] = {units[0], units[1], units[2],
-                                                                            units[3]};
+  if (at.column < W4a8::row_bytes(t.columns)) reinterpret_cast<uint4*>(w4a8_group(t, at))[place % 4 * 4 + place / 4] = encoded;
 }
 
 // A run of any quantized type as it lies in memory.

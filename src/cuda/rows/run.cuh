@@ -122,15 +122,15 @@ struct PackedRun {
     return run;
   }
 
+  FOURGE_DEVICE void store_aligned(Bits* target) const {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) reinterpret_cast<uint4*>(target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+  }
+
   // The first `count` elements. With an `interleave`, as many columns are skipped after each so many.
   FOURGE_DEVICE void store(const fourge_tensor& t, Place at, int count, int interleave = 0) const {
     Bits* target = address(t, at);
-    if (t.column_stride == 1 && count >= kRun && interleave % kRun == 0 && is_aligned(target, 16)) {
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4)
-        reinterpret_cast<uint4*>(target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
-      return;
-    }
+    if (t.column_stride == 1 && count >= kRun && interleave % kRun == 0 && is_aligned(target, 16)) return store_aligned(target);
     int64_t stride = t.column_stride;
     asm volatile("" : "+l"(stride));
 #pragma unroll
@@ -178,7 +178,9 @@ FOURGE_DEVICE SixteenBitRun narrow_run(fourge_type type, const Run& run) {
 
 FOURGE_DEVICE void round_run(fourge_type plain, Run& run) {
   if (plain == FOURGE_BF16) {
-    run = widen(FOURGE_BF16, narrow_run(FOURGE_BF16, run));
+    // A pair whose low half is zero is an fp32 already.
+#pragma unroll
+    for (float& value : run.values) value = bit_cast<float>(__floats2bfloat162_rn(0, value));
   } else if (plain == FOURGE_FP16) {
     run = widen(FOURGE_FP16, narrow_run(FOURGE_FP16, run));
   }

@@ -47,22 +47,26 @@ struct SplitWriter : Unscaled {
   }
 };
 
+// A NaN scale spoils all of a bad token's outputs.
+FOURGE_DEVICE float w4a8_scale(uint32_t peak) {
+  return peak < kInfinityBits ? larger(float_of(peak) / W4a8::kPeak, 0x1p-126F) : float_of(kNanBits);
+}
+
 struct W4a8Writer {
   fourge_tensor out;
 
   [[nodiscard]] FOURGE_DEVICE bool needs_peak() const { return true; }
   [[nodiscard]] FOURGE_DEVICE uint32_t peak(const Run& run) const { return run.peak(); }
 
-  // Returns what multiplies the values. A NaN scale spoils all of a bad token's outputs.
+  // Returns what multiplies the values.
   [[nodiscard]] FOURGE_DEVICE float begin(Place at, uint32_t peak) const {
-    const float scale =
-        peak < kInfinityBits ? larger(float_of(peak) / W4a8::kPeak, 0x1p-126F) : float_of(kNanBits);
+    const float scale = w4a8_scale(peak);
     store_row_scale(out, at, scale);
     return 1 / scale;
   }
 
   FOURGE_DEVICE void write(Place at, const Run& run, float multiplier) const {
-    store_w4a8(out, at, run, multiplier);
+    store_w4a8(out, at, encode_w4a8(run, multiplier));
   }
 };
 

@@ -23,13 +23,13 @@ struct GatheredTokens {
   [[nodiscard]] FOURGE_DEVICE int count() const { return tile.count << shift(); }
 
   [[nodiscard]] FOURGE_DEVICE RowIndex input(int token) const {
-    return {0, (row_at(product.input_rows, place(token)) << shift()) + (token & shift())};
+    return {0, (input_row(product, place(token)) << shift()) + (token & shift())};
   }
 
   [[nodiscard]] FOURGE_DEVICE float scale(int token) const { return token_factor(product, place(token)); }
 
   [[nodiscard]] FOURGE_DEVICE Place output(int token, int column) const {
-    return {0, row_at(product.output_rows, place(token)), column};
+    return {0, place(token), column};
   }
 
   [[nodiscard]] FOURGE_DEVICE int shift() const { return product.split_tokens ? 1 : 0; }

@@ -1,4 +1,4 @@
-// A pair's token in place of a TokenLoader. A warp brings the columns of all its steps into shared memory
+// A pair's token that cannot just be copied, in place of a TokenLoader. A warp brings the columns of all its steps into shared memory
 // at once, working on them as it does, so that no launch has to prepare them.
 #pragma once
 
@@ -65,23 +65,9 @@ class HeldToken {
         step_bytes_(product.split_tokens ? 2 * kTokenBytes : kTokenBytes),
         next_(memory + 16 * lane_in_quad() + quad_index() % 2 * (step_bytes_ - kTokenBytes) - Config::kStages * step_bytes_) {}
 
-  // Returns the token's scale. It may leave copies under way, which the next fetch commits.
-  FOURGE_DEVICE float take(int x_row, int pair, int expert) const {
-    const fourge_tensor& x = input_.x;
-    if (!is_ready(input_) || !has_aligned_rows(x) || x.batches != 1)
-      return prepare_token<kType>(input_, x_row, pair, expert, steps_, memory_);
-    const auto* source = static_cast<const uint16_t*>(x.data) + x_row * x.row_stride;
-    const int chunk = lane_index() % 16;
-    uint32_t target = memory_ + lane_index() / 16 * kTokenBytes + held_chunk(chunk);
-#pragma unroll 1
-    for (int first = (steps_.first + lane_index() / 16 * steps_.stride) * kStep; first < x.columns;
-         first += 2 * steps_.stride * kStep, target += 2 * kTokenBytes) {
-      const int column = first + 8 * chunk;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source + column),
-                   "r"(column < x.columns ? 16 : 0)
-                   : "memory");
-    }
-    return 1;
+  // Returns the token's scale.
+  FOURGE_DEVICE float prepare(int x_row, int pair, int expert) const {
+    return prepare_token<kType>(input_, x_row, pair, expert, steps_, memory_);
   }
 
   FOURGE_DEVICE void fetch(uint32_t /*stage*/) { next_ += step_bytes_; }

@@ -55,6 +55,7 @@ __global__ void __maxnreg__(Config::kRegisters)
   const AdjacentTokens tokens{product, tile};
   using Loader = TokenLoader<Config, AdjacentTokens>;
   WarpProduct<Config, Loader> warp(product, tile, steps, table, Loader(product.x, tokens, steps, shared_address(team_memory)), team_memory);
+  warp.weights().touch_first_step();
   __syncthreads();
   wait_for_earlier_kernels();
   let_next_kernel_start();

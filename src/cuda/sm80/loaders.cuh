@@ -65,12 +65,27 @@ class WeightLoader {
       };
       const uint32_t rows[2] = {static_cast<uint32_t>(row(0)), static_cast<uint32_t>(row(1))};
       scales_[group] = row_scales(w, batch, t % 2 == 0 ? rows[0] : rows[1]) + first_tile * ScaleTile::kBytes;
-      touch(scales_[group], columns_left_ > 0);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        codes_[group][half] = row_codes(w, batch, rows[half]) + column / 2;
-        touch(codes_[group][half], columns_left_ > 0);
-      }
+      for (int half = 0; half < 2; ++half) codes_[group][half] = row_codes(w, batch, rows[half]) + column / 2;
+    }
+  }
+
+  FOURGE_DEVICE void touch_first_step(bool really = true) const {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      touch(scales_[group], really && columns_left_ > 0);
+#pragma unroll
+      for (const uint8_t* codes : codes_[group]) touch(codes, really && columns_left_ > 0);
+    }
+  }
+
+  // On to the same rows of a later matrix, given each one's bytes of codes and of scales.
+  FOURGE_DEVICE void skip(uint32_t matrices, int64_t code_bytes, int64_t scale_bytes) {
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      scales_[group] += matrices * scale_bytes;
+#pragma unroll
+      for (const uint8_t*& codes : codes_[group]) codes += matrices * code_bytes;
     }
   }
 

@@ -14,7 +14,9 @@ namespace fourge::gpu::sm80 {
 
 struct PairParameters {
   PairProduct product;
+  int run;
   int splits;      // warps that share a pair
+  int64_t code_bytes, scale_bytes;  // of an expert
   int held_bytes;  // of a warp's part of its token
 };
 
@@ -28,6 +30,29 @@ struct PairMemory {
       : stages(memory + warp_index() * (Config::kTeamBytes / 4)),
         token(shared_address(memory) + blockDim.x / kWarp * Config::kTeamBytes + warp_index() * parameters.held_bytes) {}
 };
+
+template <class Choice, bool Holds>
+struct PairChoice {
+  static constexpr KernelConfig kValue = holding_token(Choice::kValue, Holds);
+};
+
+struct OneRow {
+  static constexpr bool kAdjacent = true;
+
+  int row;
+
+  [[nodiscard]] FOURGE_DEVICE int count() const { return 1; }
+  [[nodiscard]] FOURGE_DEVICE RowIndex input(int /*token*/) const { return {0, row}; }
+};
+
+template <class Config>
+FOURGE_DEVICE auto token_source(const PairProduct& product, int x_row, Steps steps, const PairMemory<Config>& own) {
+  if constexpr (Config::kHoldsToken) {
+    return HeldToken<Config>(product, steps, own.token);
+  } else {
+    return TokenLoader<Config, OneRow>(product.input.x, {x_row}, steps, shared_address(own.stages));
+  }
+}
 
 struct OnePair {
   int pair, rows;
@@ -45,25 +70,28 @@ __global__ void __maxnreg__(Config::kRegisters) first_pair_kernel(const __grid_c
   __shared__ typename Config::Table table;
   const PairProduct& product = parameters.product;
   const fourge_routing& routing = product.input.routing;
-  const int pair = blockIdx.x % pair_count(routing);
-  const int group = blockIdx.x / pair_count(routing) * (Config::kRows / 16);
+  const uint32_t run = parameters.run;
+  const int pair = blockIdx.x / run % pair_count(routing);
+  const int group = (blockIdx.x / run / pair_count(routing) * run + blockIdx.x % run) * (Config::kRows / 16);
   const int token_row = static_cast<uint32_t>(pair) / top_k(routing);
   const Steps steps{warp_index(), parameters.splits};
   const PairMemory<Config> own(parameters, memory);
-  const HeldToken<Config> token(product, steps, own.token);
+  auto token = token_source(product, token_row, steps, own);
   table.fill(blockDim.x);
   touch(static_cast<const char*>(routing.ids) + int64_t{pair} * routing.id_bytes, true);
+  WarpProduct<Config, decltype(token)> warp(product, {0, group, 0}, steps, table, token, own.stages);
+  if constexpr (!Config::kHoldsToken) warp.weights().touch_first_step(parameters.splits < 0);  // never, but it places the arithmetic
   __syncthreads();
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
   const int expert = expert_of(routing, pair, product.w.batches);
   if (expert < 0) return;
-  const Origin tile{expert, group, 0};
-  WarpProduct<Config, HeldToken<Config>> warp(product, tile, steps, table, token, own.stages);
-  const float scale = token.take(token_row, pair, expert);
+  float scale = 1;
+  if constexpr (Config::kHoldsToken) scale = token.prepare(token_row, pair, expert);
+  warp.weights().skip(expert, parameters.code_bytes, parameters.scale_bytes);
   warp.start();
-  Epilogue<Config> epilogue(product, tile);
+  Epilogue<Config> epilogue(product, {expert, group, 0});
   const float weight = product.weighs ? routing_weight(routing, pair) : 1;
   if (product.expert_counts != nullptr && group == 0 && threadIdx.x == 0) atomicAdd(product.expert_counts + expert, 1);
   warp.run();
@@ -77,14 +105,16 @@ template <class Config>
 FOURGE_DEVICE float pair_term(const PairProduct& product, const typename Config::Table& table,
                               const PairMemory<Config>& own, Origin tile, Steps steps, int pair) {
   const int row = lane_index() % Config::kRows;
-  const HeldToken<Config> token(product, steps, own.token);
-  WarpProduct<Config, HeldToken<Config>> warp(product, tile, steps, table, token, own.stages);
-  warp.start();
+  auto token = token_source(product, pair, steps, own);
+  WarpProduct<Config, decltype(token)> warp(product, tile, steps, table, token, own.stages);
+  warp.start_weights();
   RowAffine affine(product, tile.batch, Config::weight_row(product, tile.group + row / 16, row % 8, row / 8 % 2));
   const float weight = product.weighs ? routing_weight(product.input.routing, pair) : 1;
   wait_for_earlier_kernels();
-  const float scale = token.take(pair, pair, tile.batch);
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  let_next_kernel_start();
+  float scale = 1;
+  if constexpr (Config::kHoldsToken) scale = token.prepare(pair, pair, tile.batch);
+  warp.start_tokens();
   warp.run();
   warp.leave_sums();
   __syncwarp();
@@ -110,7 +140,6 @@ __global__ void __maxnreg__(Config::kRegisters) second_pair_kernel(const __grid_
   // The first projection starts this kernel only once all before it have ended. So the routing and the
   // weights are final, and can be read while it runs.
   if (!product.follows_first) wait_for_earlier_kernels();
-  let_next_kernel_start();
 
   float total = 0;
 #pragma unroll 1
@@ -133,16 +162,24 @@ __global__ void __maxnreg__(Config::kRegisters) second_pair_kernel(const __grid_
   store_element(product.out.tensor, 0, token, column, total + residual);
 }
 
+template <class Kernel>
+void launch_pair_kernel(const Queue& queue, const Projection& plan, const PairProduct& product, bool second) {
+  const fourge_routing& routing = product.input.routing;
+  const int blocks = Kernel::row_tiles(product) * (second ? token_count(routing) : pair_count(routing));
+  const int shared_bytes = larger(plan.warps * (Kernel::kTeamBytes + plan.held_bytes),
+                                  plan.least_shared_bytes - static_cast<int>(sizeof(typename Kernel::Table)));
+  auto kernel = second_pair_kernel<Kernel>;
+  if constexpr (Kernel::kRows == kFirstPairRows) kernel = second ? kernel : first_pair_kernel<Kernel>;
+  queue.launch(kernel, {dim3(blocks), plan.warps * kWarp, shared_bytes},
+               {product, knob("KR", 0) ? Kernel::row_tiles(product) : 1, plan.splits, product.w.rows * product.w.columns / 2, scale_bytes_per_matrix(product.w), plan.held_bytes});
+}
+
 template <fourge_type Operand>
 void launch_pairs(const Queue& queue, const Projection& plan, const PairProduct& product, bool second) {
   with_moe_config<Family::kPairs>(plan.config, product.w.type, [&]<class Choice, class Format>() {
-    using Kernel = Config<Choice, Format, ElementOf<Operand>>;
-    const fourge_routing& routing = product.input.routing;
-    const int blocks = Kernel::row_tiles(product) * (second ? token_count(routing) : pair_count(routing));
-    const int shared_bytes = larger(plan.warps * (Kernel::kTeamBytes + plan.held_bytes),
-                                    plan.least_shared_bytes - static_cast<int>(sizeof(typename Kernel::Table)));
-    queue.launch(second ? second_pair_kernel<Kernel> : first_pair_kernel<Kernel>,
-                 {dim3(blocks), plan.warps * kWarp, shared_bytes}, {product, plan.splits, plan.held_bytes});
+    const auto launch = plan.held_bytes > 0 ? launch_pair_kernel<Config<PairChoice<Choice, true>, Format, ElementOf<Operand>>>
+                                            : launch_pair_kernel<Config<PairChoice<Choice, false>, Format, ElementOf<Operand>>>;
+    launch(queue, plan, product, second);
   });
 }
 

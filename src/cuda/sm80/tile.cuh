@@ -24,6 +24,7 @@ struct Config {
                                  cute::SM80_16x8x16_F32F16F16F32_TN>;
 
   static constexpr bool kSplitsK = Choice::kValue.family != Family::kGeneral;
+  static constexpr bool kHoldsToken = Choice::kValue.holds_token;
   static constexpr int kTokens = Choice::kValue.tokens;
   static constexpr int kRows = Choice::kValue.rows;
   static constexpr int kRowWarps = kSplitsK ? 1 : kGeneralWarps;

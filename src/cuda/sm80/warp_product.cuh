@@ -27,9 +27,22 @@ class WarpProduct {
     pin(count_);
   }
 
+  FOURGE_DEVICE WeightLoader<Config>& weights() { return weights_; }
+
   FOURGE_DEVICE void start() {
 #pragma unroll
     for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage * Config::kStageBytes);
+  }
+
+  // start() in two halves, for tokens that are not ready yet.
+  FOURGE_DEVICE void start_weights() {
+#pragma unroll
+    for (int stage = 0; stage < kStages - 1; ++stage) weights_.fetch(stage * Config::kStageBytes);
+  }
+
+  FOURGE_DEVICE void start_tokens() {
+#pragma unroll
+    for (int stage = 0; stage < kStages - 1; ++stage) fetch_tokens(stage * Config::kStageBytes);
   }
 
   FOURGE_DEVICE void run() {
@@ -70,6 +83,10 @@ class WarpProduct {
 
   FOURGE_DEVICE void fetch(uint32_t stage) {
     weights_.fetch(stage);
+    fetch_tokens(stage);
+  }
+
+  FOURGE_DEVICE void fetch_tokens(uint32_t stage) {
     tokens_.fetch(stage);
     asm volatile("cp.async.commit_group;" ::: "memory");
   }

@@ -15,18 +15,17 @@ struct Origin {
 };
 
 // What the consumers need after a tile's main loop. A producer gathers it, which spares their registers.
-template <int Tokens, bool Grouped>
+template <int Tokens>
 struct alignas(16) TileNotes {
   float token_scales[Tokens];
   float row_scales[kRows];
   float biases[kRows];
-  int output_rows[Grouped ? Tokens : 1];
   Origin origin;
   int end;    // of its tokens
   int parts;  // to collect, or kPublishes
 };
 
-inline constexpr int kSharedBytes = 227 * 1024;
+inline constexpr int kSmSharedBytes = 228 * 1024;  // of which the system takes 1 KB for each block
 inline constexpr int kPublishes = -1;
 
 template <class Choice, class Format, class OperandElement>
@@ -37,19 +36,21 @@ struct Config {
 
   static constexpr bool kDense = std::is_same_v<Format, Dense>;
   static constexpr int kTokens = Choice::kValue.tokens;
-  static constexpr int kCluster = kGrouped ? kAnyCluster : Choice::kValue.cluster;
+  static constexpr int kCluster = Choice::kValue.cluster;
+  static constexpr int kResidents = Choice::kValue.residents;
+  static constexpr int kSharedBytes = kSmSharedBytes / kResidents - 1024;
   static constexpr int kSlices = Decoder::kRounds * kSlicesPerRound;  // in a step
   static constexpr int kSlicesPerStage = kTokens == 256 ? 1 : kSlicesPerRound;
-  static constexpr int kOutputTokens = kTokens == 256 && !kGrouped ? 64 : kTokens >= 64 ? 32 : 16;  // stored at a time
+  static constexpr int kBoxTokens = kTokens / (kGrouped ? 2 : kCluster);  // loaded at a time
+  static constexpr int kOutputTokens = kTokens == 256 ? 64 : kTokens >= 64 ? 32 : 16;  // stored at a time
 
-  static constexpr int kTokenStages = kTokens == 256 ? 4 : kTokens == 128 ? 3 : kTokens == 64 ? 5 : 8;
+  static constexpr int kTokenStages = kTokens == 256 ? 4 : kTokens >= 128 || kTokens == 48 ? 3 : kTokens == 64 ? 5 : kResidents == 2 ? 4 : 8;
 
   // Registers move between whole warpgroups, so the largest tile brings two idle warps.
-  static constexpr bool kMovesRegisters = kTokens == 256;
+  static constexpr bool kMovesRegisters = kTokens == 256 || kResidents == 2;
   static constexpr int kThreads = kConsumerThreads + (kMovesRegisters || kGrouped ? kWarpgroup : 2 * kWarp);
 
-  static constexpr int kNoteStages = kGrouped ? 2 : 1;
-  using Notes = TileNotes<kTokens, kGrouped>;
+  using Notes = TileNotes<kTokens>;
   using Sums = float[kTokens / 2];
   using TokenStage = uint8_t[kSlicesPerStage][kTokens * kLineBytes];
   using OutputBuffers = uint8_t[2][kOutputTokens * kLineBytes];
@@ -57,21 +58,21 @@ struct Config {
   // Weights get the shared memory that is left.
   static constexpr int kWeightStages =
       (kSharedBytes - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) -
-       kNoteStages * sizeof(Notes) - sizeof(typename Decoder::Table) - 384) /
+       sizeof(Notes) - sizeof(typename Decoder::Table) - 384) /
       sizeof(typename Decoder::Stage);
 
   using WeightCursor = Cursor<kWeightStages, 1>;
   using TokenCursor = Cursor<kTokenStages, kCluster>;
-  using NoteCursor = Cursor<kNoteStages, 1>;
+  using NoteCursor = Cursor<1, 1>;
 
   struct Shared {
     typename Decoder::Stage weights[kWeightStages];
     TokenStage tokens[kTokenStages];
     OutputBuffers output[kConsumerThreads / kWarpgroup];
-    Notes notes[kNoteStages];
+    Notes notes;
     typename Decoder::Table table;
-    BandRows band_rows[kWeightStages];
-    Barriers<kNoteStages, 1> note_barriers;
+    StageLabel labels[kWeightStages];
+    Barriers<1, 1> note_barriers;
     Barriers<kWeightStages, 1> weight_barriers;
     Barriers<kTokenStages, kCluster> token_barriers;
 
@@ -85,11 +86,11 @@ struct Config {
   };
 
   static FOURGE_DEVICE void become_producer() {
-    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kResidents == 2 ? 48 : 56));
   }
 
   static FOURGE_DEVICE void become_consumer() {
-    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kResidents == 2 ? 96 : 224));
   }
 };
 
@@ -99,13 +100,25 @@ struct Exchange {
   Flags flags;
 };
 
+// Epilogues to bf16 that need no choices made.
+enum class Shortcut { kNone, kPlain, kSwiglu };
+
+inline Shortcut shortcut_for(const Product& product) {
+  if (product.out.tensor.type != FOURGE_BF16 || product.preactivation.type != FOURGE_NONE) return Shortcut::kNone;
+  if (product.gate.enabled == 0) return product.activation == FOURGE_IDENTITY ? Shortcut::kPlain : Shortcut::kNone;
+  return product.activation == FOURGE_SILU && product.precision != FOURGE_PRECISION_W4A4 ? Shortcut::kSwiglu : Shortcut::kNone;
+}
+
 struct Parameters {
+
   CUtensorMap x, w, out;
   Product product;
   Schedule schedule;
   Exchange exchange;
+  uint64_t weight_hint;
   int prefetch_steps;
   bool copies_output;  // the copy engine can store the output
+  Shortcut shortcut;
 };
 
 template <class Config>

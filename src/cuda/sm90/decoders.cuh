@@ -54,14 +54,14 @@ class Decoder {
     if constexpr (LaneShare == Share::kWords) line_ = matrix_line(product), pin(line_);
   }
 
-  FOURGE_DEVICE void begin_tile(const Table& table, const BandRows& band_rows) {
+  FOURGE_DEVICE void begin_tile(const Table& table, const StageLabel& label) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const uint32_t row = codes_[r] / kLineBytes;
       const uint32_t half = row / kHalfRows;
       scale_offsets_[r] =
           offsetof(Stage, scales) + (has_halves(product_) ? half * sizeof(Stage::scales[0]) : 0) +
-          ScaleTile::row_offset(band_rows.of_half[half] + row % kHalfRows) + quarter_offset(first_quarter());
+          ScaleTile::row_offset(label.band_rows[half] + row % kHalfRows) + quarter_offset(first_quarter());
       windows_[r] = Window(table);
     }
     pin(scale_offsets_);
@@ -82,7 +82,8 @@ class Decoder {
 
   template <int Count>
   FOURGE_DEVICE void adjust(float (&sums)[Count], bool has_sums) {
-    if (missed_) move_windows(windows_, scales_, sums, has_sums);
+    if (__builtin_expect(missed_, 0)) move_windows(windows_, scales_, sums, has_sums);
+    missed_ = false;
   }
 
   FOURGE_DEVICE void expand(uint32_t stage, int round, Fragments& out) const {
@@ -194,7 +195,7 @@ class Decoder<Dense, Element, LaneShare> {
     pin(line_);
   }
 
-  FOURGE_DEVICE void begin_tile(const Table& /*table*/, const BandRows& /*band_rows*/) {}
+  FOURGE_DEVICE void begin_tile(const Table& /*table*/, const StageLabel& /*label*/) {}
   FOURGE_DEVICE void open(uint32_t /*stage*/, int /*step*/) {}
 
   template <int Count>

@@ -20,20 +20,14 @@ class Epilogue {
         cursor_(shared.note_barriers),
         output_(parameters, shared) {}
 
-  // Waits for the notes of the tile that finish_tile() takes next.
-  FOURGE_DEVICE const Notes& next_notes() const {
-    cursor_.wait_until_full();
-    return notes();
-  }
-
   FOURGE_DEVICE void finish_tile(const typename Config::Decoder& decoder, Sums& sums) {
     const Product& product = parameters_.product;
-    if constexpr (!Config::kGrouped) cursor_.wait_until_full();
+    cursor_.wait_until_full();
     const int rows[2] = {own_row(product, 0), own_row(product, 1)};
-    const int parts = Config::kGrouped ? 0 : uniform(notes().parts);
+    const int parts = Config::kGrouped ? 0 : uniform(notes_.parts);
     float factors[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) factors[r] = decoder.restore(r, notes().row_scales[rows[r]]) * product.alpha;
+    for (int r = 0; r < 2; ++r) factors[r] = decoder.restore(r, notes_.row_scales[rows[r]]) * product.alpha;
     if constexpr (!Config::kGrouped) {
       if (parts != 0) exchange(parts, factors, sums);
     }
@@ -44,7 +38,10 @@ class Epilogue {
   FOURGE_DEVICE void end() { output_.end(); }
 
  private:
-  [[nodiscard]] FOURGE_DEVICE const Notes& notes() const { return notes_[Config::kNoteStages == 1 ? 0 : cursor_.stage()]; }
+  struct RowTerms {
+    float factors[2], biases[2];
+    bool scales_tokens;
+  };
 
   // Each block's windows are its own, so parts are added at their true scale.
   FOURGE_DEVICE void exchange(int parts, float (&factors)[2], Sums& sums) const {
@@ -61,7 +58,7 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < Count; i += 4) {
       const float2 scales =
-          really ? reinterpret_cast<const float2*>(notes().token_scales)[First + i + lane_in_quad()]
+          really ? reinterpret_cast<const float2*>(notes_.token_scales)[First + i + lane_in_quad()]
                  : float2{1, 1};
       const float* from = sums + First + i;
       to[i] = from[0] * scales.x, to[i + 1] = from[1] * scales.y, to[i + 2] = from[2] * scales.x,
@@ -80,37 +77,55 @@ class Epilogue {
     pin(values);
   }
 
-  // A loop rather than straight code, which would not stay in the instruction cache.
-  FOURGE_DEVICE void store(const Sums& sums, const int (&rows)[2], const float (&factors)[2],
-                           bool scales_tokens) {
+  // Calls body(at, values) with Z for each part of the tile's tokens. Only a short body is written out,
+  // since a long one would not stay in the instruction cache.
+  template <bool WrittenOut, class Body>
+  FOURGE_DEVICE void for_each_part(const Sums& sums, Place at, int end, const RowTerms& terms, const Body& body) const {
+#pragma unroll(WrittenOut ? Config::kTokens / Config::kOutputTokens : 1)
+    for (int first = 0; first < Config::kTokens / 2; first += kPart, at.row += Config::kOutputTokens) {
+      if (at.row >= end) break;
+      float values[kPart];
+      take_part(sums, first, terms.scales_tokens, values);
+#pragma unroll
+      for (int i = 0; i < kPart; ++i) values[i] = fmaf(values[i], terms.factors[row_of_sum(i)], terms.biases[row_of_sum(i)]);
+      body(at, values);
+    }
+  }
+
+  // A part takes longer to branch on every option than to compute, so the usual cases have their own loops.
+  FOURGE_DEVICE void store(const Sums& sums, const int (&rows)[2], const float (&factors)[2], bool scales_tokens) {
     const Product& product = parameters_.product;
     const bool gated = product.gate.enabled != 0;
-    const Origin origin{uniform(notes().origin.batch), uniform(notes().origin.row),
-                        uniform(notes().origin.token)};
-    const float biases[2] = {notes().biases[rows[0]], notes().biases[rows[1]]};
-    Place at{origin.batch, origin.token, (origin.row + warp_index() / 4 * kHalfRows) >> (gated ? 1 : 0)};
-    if (at.column >= product.out.tensor.columns) return;
-    const int end = uniform(notes().end);
-#pragma unroll 1
-    for (; at.row < end; at.row += Config::kOutputTokens) {
-      float values[kPart];
-      take_part(sums, (at.row - origin.token) / 2, scales_tokens, values);
-#pragma unroll
-      for (int i = 0; i < kPart; ++i)
-        values[i] = fmaf(values[i], factors[row_of_sum(i)], biases[row_of_sum(i)]);
-      if (gated) {
-        if (!Config::kGrouped && product.preactivation.type != FOURGE_NONE) store_preactivation(at, origin.row, rows, values);
+    const Origin origin{uniform(notes_.origin.batch), uniform(notes_.origin.row), uniform(notes_.origin.token)};
+    const RowTerms terms{{factors[0], factors[1]}, {notes_.biases[rows[0]], notes_.biases[rows[1]]}, scales_tokens};
+    const Place start{origin.batch, origin.token, (origin.row + warp_index() / 4 * kHalfRows) >> (gated ? 1 : 0)};
+    if (start.column >= product.out.tensor.columns) return;
+    const int end = uniform(notes_.end);
+    if (parameters_.shortcut == Shortcut::kPlain) {
+      for_each_part<true>(sums, start, end, terms, [&](Place at, const auto& values) { output_.template store_bf16<false>(at, end, values); });
+    } else if (parameters_.shortcut == Shortcut::kSwiglu) {
+      const Silu<QuickSigmoid> function{0.5F * product.gate.alpha};
+      for_each_part<false>(sums, start, end, terms, [&](Place at, const auto& values) {
         float results[kPart / 2];
-        gate(values, results);
-        output_.store(at, results, notes());
-      } else {
-        with_function([&](auto function) {
+        gate(function, values, results);
+        output_.template store_bf16<true>(at, end, results);
+      });
+    } else {
+      for_each_part<false>(sums, start, end, terms, [&](Place at, auto& values) {
+        if (gated) {
+          if (!Config::kGrouped && product.preactivation.type != FOURGE_NONE) store_preactivation(at, origin.row, rows, values);
+          float results[kPart / 2];
+          with_function([&](auto function) { gate(function, values, results); });
+          output_.store(at, end, results);
+        } else {
+          with_function([&](auto function) {
 #pragma unroll
-          for (float& value : values) value = function(value);
-        });
-        output_.store(at, values, notes());
-      }
-      output_.flush(at, gated, notes());
+            for (float& value : values) value = function(value);
+          });
+          output_.store(at, end, values);
+        }
+        output_.flush(at, end, gated);
+      });
     }
   }
 
@@ -125,15 +140,11 @@ class Epilogue {
     with_activation<QuickSigmoid>(product.activation, body, product.gate.alpha);
   }
 
-  FOURGE_DEVICE void gate(const float (&values)[kPart], float (&results)[kPart / 2]) const {
-    const Product& product = parameters_.product;
-    const auto apply = [&](auto function) {
+  template <class Function>
+  FOURGE_DEVICE void gate(Function function, const float (&values)[kPart], float (&results)[kPart / 2]) const {
 #pragma unroll
-      for (int i = 0; i < kPart / 2; ++i)
-        results[i] =
-            apply_gate(product.gate, function, values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]);
-    };
-    with_function(apply);
+    for (int i = 0; i < kPart / 2; ++i)
+      results[i] = apply_gate(parameters_.product.gate, function, values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]);
   }
 
   FOURGE_DEVICE void store_preactivation(Place at, int first_row, const int (&rows)[2],
@@ -152,7 +163,7 @@ class Epilogue {
   }
 
   const Parameters& parameters_;
-  const Notes* notes_;
+  const Notes& notes_;
   typename Config::NoteCursor cursor_;
   Output output_;
 };

@@ -10,7 +10,4 @@ namespace fourge::gpu::sm90 {
 // A tensor as bytes, for the copy engine, which moves a line of each of `box_rows` rows, swizzled.
 CUtensorMap map_lines(const fourge_tensor& tensor, int box_rows, int line_bytes = 128);
 
-// A number that scratch memory will not hold by chance.
-uint64_t fresh_flag();
-
 }  // namespace fourge::gpu::sm90

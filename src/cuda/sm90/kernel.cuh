@@ -24,6 +24,7 @@ FOURGE_DEVICE void consume(const Parameters& parameters, typename Config::Shared
   let_next_kernel_start();
   for (; more; more = queue.next(work)) {
     typename Config::Sums sums = {};
+    loop.begin_tile(work.first_step);
     loop.multiply(work.first_step, work.end_step, sums);
     epilogue.finish_tile(loop.decoder(), sums);
   }
@@ -31,7 +32,7 @@ FOURGE_DEVICE void consume(const Parameters& parameters, typename Config::Shared
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, 1)
+__global__ void __launch_bounds__(Config::kThreads, Config::kResidents)
     product_kernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);

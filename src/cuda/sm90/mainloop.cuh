@@ -22,11 +22,21 @@ class MainLoop {
         tokens_(shared.token_barriers),
         decoder_(product) {}
 
+  // Waits for a tile's first stage, and returns its label's tokens.
+  FOURGE_DEVICE int begin_tile(int first_step) {
+    weights_.wait_until_full();
+    const StageLabel& label = shared_.labels[weights_.stage()];
+    const int tokens = label.tokens;
+    decoder_.begin_tile(shared_.table, label);
+    decoder_.open(stage(), first_step);
+    // Every tile moves its windows here, so the loop's code for that stays out of the instruction cache.
+    float none[1];
+    if constexpr (Config::kGrouped) decoder_.adjust(none, false);
+    return tokens;
+  }
+
   template <int Count>
   FOURGE_DEVICE void multiply(int first_step, int end_step, float (&sums)[Count]) {
-    weights_.wait_until_full();
-    decoder_.begin_tile(shared_.table, shared_.band_rows[weights_.stage()]);
-    decoder_.open(stage(), first_step);
     for (int step = first_step; step < end_step; ++step) {
       decoder_.adjust(sums, step > first_step);
 #pragma unroll

@@ -6,35 +6,33 @@
 
 namespace fourge::gpu::sm90 {
 
-struct TokenNote {
-  float scale;
-  int output_row;  // in a grouped product
-};
-
 template <class Config>
 class NoteTaker {
  public:
-  // note_of(token) gives a TokenNote.
-  template <class NoteOf>
-  FOURGE_DEVICE NoteTaker(const Product& product, Origin at, int end, const NoteOf& note_of) : at_(at), end_(end) {
+  // find_scales(tokens, scales) takes a lane's tokens together, so that their loads overlap.
+  template <class FindScales>
+  FOURGE_DEVICE NoteTaker(const Product& product, Origin at, int end, const FindScales& find_scales) : at_(at), end_(end) {
 #pragma unroll
     for (int i = 0; i < kRows / kWarp; ++i) rows_[i] = RowAffine(product, at.batch, weight_row(product, at.row, own(i)));
+    int tokens[kTokensPerLane];
 #pragma unroll
-    for (int i = 0; i < kTokensPerLane; ++i) tokens_[i] = note_of(min(at.token + own(i), end - 1));
+    for (int i = 0; i < kTokensPerLane; ++i) tokens[i] = min(at.token + own(i), end - 1);
+    find_scales(tokens, token_scales_);
   }
 
-  FOURGE_DEVICE void write(const Product& product, int parts, typename Config::Notes& notes) {
+  FOURGE_DEVICE void write(const Product& product, int parts, typename Config::Notes& notes, const typename Config::NoteCursor& cursor) {
+    cursor.wait_until_empty();
 #pragma unroll
     for (int i = 0; i < kTokensPerLane; ++i) {
-      if (own(i) < Config::kTokens) notes.token_scales[own(i)] = tokens_[i].scale;
-      if constexpr (Config::kGrouped) notes.output_rows[own(i)] = tokens_[i].output_row;
+      if (own(i) < Config::kTokens) notes.token_scales[own(i)] = token_scales_[i];
     }
 #pragma unroll
     for (int i = 0; i < kRows / kWarp; ++i) {
       notes.row_scales[own(i)] = rows_[i].scale();
       notes.biases[own(i)] = rows_[i].bias(product.bias.type);
     }
-    if (lane_index() == 0) notes.origin = at_, notes.end = end_, notes.parts = parts;
+    __syncwarp();
+    if (lane_index() == 0) notes.origin = at_, notes.end = end_, notes.parts = parts, cursor.mark_full();
   }
 
  private:
@@ -43,7 +41,7 @@ class NoteTaker {
 
   Origin at_;
   int end_;
-  TokenNote tokens_[kTokensPerLane];
+  float token_scales_[kTokensPerLane];
   RowAffine rows_[kRows / kWarp];
 };
 

@@ -14,7 +14,7 @@ class Output {
 
   // Writes the results of kOutputTokens tokens from `at` on, where the warpgroup's columns start.
   template <int Count>
-  FOURGE_DEVICE void store(Place at, const float (&values)[Count], const typename Config::Notes& /*notes*/) {
+  FOURGE_DEVICE void store(Place at, int /*end*/, const float (&values)[Count]) {
     if (parameters_.copies_output) {
       copy_out(at, staging_.put_sixteen_bit(parameters_.product.out.tensor.type, values));
     } else {
@@ -22,11 +22,17 @@ class Output {
     }
   }
 
+  // For a Shortcut.
+  template <bool Gated, int Count>
+  FOURGE_DEVICE void store_bf16(Place at, int /*end*/, const float (&values)[Count]) {
+    copy_out(at, staging_.put_sixteen_bit(FOURGE_BF16, values));
+  }
+
   // After store(); apart from it so that the code is not repeated for gates.
-  FOURGE_DEVICE void flush(Place at, bool gated, const typename Config::Notes& /*notes*/) {
+  FOURGE_DEVICE void flush(Place at, int end, bool gated) {
     if (parameters_.copies_output) return;
     staging_.for_each_run(gated, [&](int token, int column, Run& run) {
-      finisher_.store({at.batch, at.row + token, at.column + column}, run, at.row + token < parameters_.product.x.rows);
+      finisher_.store({at.batch, at.row + token, at.column + column}, run, at.row + token < end);
     });
   }
 

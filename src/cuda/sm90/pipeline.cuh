@@ -25,14 +25,6 @@ FOURGE_DEVICE void synchronize_cluster() {
   ptx::barrier_cluster_wait();
 }
 
-// In place of a cluster's size, where the launch sets it.
-inline constexpr int kAnyCluster = 0;
-
-template <int Cluster>
-FOURGE_DEVICE int cluster_size() {
-  return Cluster == kAnyCluster ? ptx::get_sreg_cluster_nctarank() : Cluster;
-}
-
 // `Cluster` blocks fill and release each stage together.
 template <int Stages, int Cluster>
 struct Barriers {
@@ -42,7 +34,7 @@ struct Barriers {
   FOURGE_DEVICE void initialize(int fillers = 1) {
     for (int stage = 0; stage < Stages; ++stage) {
       ptx::mbarrier_init(&full[stage], fillers);
-      ptx::mbarrier_init(&empty[stage], kConsumerWarps * cluster_size<Cluster>());
+      ptx::mbarrier_init(&empty[stage], kConsumerWarps * Cluster);
     }
   }
 };
@@ -61,11 +53,8 @@ class Cursor {
 
   FOURGE_DEVICE void wait_until_empty() const { wait(&barriers_.empty[stage_], phase_ ^ 1); }
 
-  // By a whole warp that has written the stage itself.
-  FOURGE_DEVICE void mark_full() const {
-    __syncwarp();
-    if (lane_index() == 0) ptx::mbarrier_arrive(&barriers_.full[stage_]);
-  }
+  // By a producer that has written the stage itself.
+  FOURGE_DEVICE void mark_full() const { ptx::mbarrier_arrive(&barriers_.full[stage_]); }
 
   // By each of the stage's fillers. It counts once that thread's cp.async copies have arrived.
   FOURGE_DEVICE void mark_copied() const {
@@ -97,7 +86,7 @@ class Cursor {
       asm volatile(
           "{ .reg .pred p; .reg .b32 remote; setp.lt.u32 p, %1, %2; mapa.shared::cluster.u32 remote, %0, %1;"
           "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(barrier)),
-          "r"(lane_index()), "r"(cluster_size<Cluster>())
+          "r"(lane_index()), "n"(Cluster)
           : "memory");
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/notes.cuh"
+#include "cuda/sm90/token_copies.cuh"
 #include "cuda/sm90/weight_copies.cuh"
 
 namespace fourge::gpu::sm90 {
@@ -28,32 +29,7 @@ FOURGE_DEVICE void load_weights(const Parameters& parameters, typename Config::S
     wait_for_earlier_kernels();
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, cursor.advance())
-      copies.load(step, shared, cursor);
-  }
-}
-
-// Each block of a cluster loads a share of the tokens into all of them.
-template <class Config>
-FOURGE_DEVICE void load_slices(const Parameters& parameters, typename Config::Shared& shared,
-                               typename Config::TokenCursor& cursor, Origin at, int first_step,
-                               int end_step) {
-  const int first = blockIdx.x % Config::kCluster * (Config::kTokens / Config::kCluster);
-#pragma unroll 1
-  for (int slice = first_step * Config::kSlices; slice < end_step * Config::kSlices; cursor.advance()) {
-    cursor.wait_until_empty();
-    uint64_t* barrier = cursor.expect(sizeof(shared.tokens[0]));
-#pragma unroll
-    for (int i = 0; i < Config::kSlicesPerStage; ++i, ++slice) {
-      uint8_t* target = shared.tokens[cursor.stage()][i] + first * kLineBytes;
-      const int32_t from[3] = {slice * kLineBytes, at.token + first, at.batch};
-      if constexpr (Config::kCluster == 1) {
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from,
-                                  barrier);
-      } else {
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier,
-                                  uint16_t{(1 << Config::kCluster) - 1});
-      }
-    }
+      copies.load(step, 0, parameters.weight_hint, shared, cursor);
   }
 }
 
@@ -67,17 +43,17 @@ FOURGE_DEVICE void load_tokens_and_notes(const Parameters& parameters, typename 
     wait_for_earlier_kernels();
     // The consumers wait for the first step, so it goes before the notes.
     if (lane_index() == 0)
-      load_slices<Config>(parameters, shared, tokens, at, work.first_step, work.first_step + 1);
+      load_slices<Config>(parameters.x, shared, tokens, at, Config::kTokens, work.first_step, work.first_step + 1);
     __syncwarp();
     const Product& product = parameters.product;
     const int end = min(at.token + Config::kTokens, static_cast<int>(product.x.rows));
-    NoteTaker<Config> taker(product, at, end, [&](int token) { return TokenNote{global_scale(product.x, at.batch, token)}; });
+    NoteTaker<Config> taker(product, at, end, [&](const auto& tokens, auto& scales) {
+#pragma unroll
+ for (int i = 0; i < std::ssize(tokens); ++i) scales[i] = global_scale(product.x, at.batch, tokens[i]); });
     if (lane_index() == 0)
-      load_slices<Config>(parameters, shared, tokens, at, work.first_step + 1, work.end_step);
+      load_slices<Config>(parameters.x, shared, tokens, at, Config::kTokens, work.first_step + 1, work.end_step);
     __syncwarp();
-    notes.wait_until_empty();
-    taker.write(product, work.finishes ? work.parts : kPublishes, shared.notes[0]);
-    notes.mark_full();
+    taker.write(product, work.finishes ? work.parts : kPublishes, shared.notes, notes);
   }
 }
 

@@ -43,9 +43,10 @@ FOURGE_DEVICE int own_row(const Product& product, int which) {
   return tile_row(product, quad_index(), which);
 }
 
-// Where each half of the tile starts within its 128 rows of scales. The producer leaves it with a stage.
-struct BandRows {
-  uint8_t of_half[2];
+// What the producer leaves with a stage of weights.
+struct alignas(4) StageLabel {
+  uint8_t band_rows[2];  // where each half of the tile starts within its 128 rows of scales
+  uint16_t tokens;       // of a grouped tile; 0 tells the consumers to stop
 };
 
 }  // namespace fourge::gpu::sm90

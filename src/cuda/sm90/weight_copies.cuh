@@ -1,12 +1,20 @@
 // How weights reach their stages. The copy engine fills what lies outside a tensor with zeros.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "cuda/sm90/config.cuh"
 
 namespace fourge::gpu::sm90 {
 
 FOURGE_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// Weights that are read once should not push instructions and activations out of L2.
+inline uint64_t weight_hint(bool read_once) {
+  using Hint = cute::TMA::CacheHintSm90;
+  return static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
 }
 
 // The copies that fill a tile's stages of weights: one box of rows, or one for each half of a gate.
@@ -38,25 +46,24 @@ class WeightCopies {
     });
   }
 
-  FOURGE_DEVICE void load(int step, typename Config::Shared& shared,
+  FOURGE_DEVICE void load(int step, int tokens, uint64_t hint, typename Config::Shared& shared,
                           typename Config::WeightCursor& cursor) const {
     Stage& stage = shared.weights[cursor.stage()];
     const int bytes = Config::kDense ? 0 : scale_bytes(step);
     cursor.wait_until_empty();
-    shared.band_rows[cursor.stage()] = {{static_cast<uint8_t>(rows_[0] % ScaleTile::kRows),
-                                         static_cast<uint8_t>(rows_[1] % ScaleTile::kRows)}};
+    shared.labels[cursor.stage()] = {{static_cast<uint8_t>(rows_[0] % ScaleTile::kRows), static_cast<uint8_t>(rows_[1] % ScaleTile::kRows)},
+                                     static_cast<uint16_t>(tokens)};
     uint64_t* barrier =
         cursor.expect(sizeof(stage.lines) + (has_halves(product_) ? 2 : 1) * bytes);
     for_each_box([&](int box) {
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
-        ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global,
-                                  stage.lines[line] + box * kHalfRows * kLineBytes, &map_,
-                                  {(step * kLines + line) * kLineBytes, rows_[box], batch_}, barrier);
+        cute::SM90_TMA_LOAD_3D::copy(&map_, barrier, hint, stage.lines[line] + box * kHalfRows * kLineBytes,
+                                     (step * kLines + line) * kLineBytes, rows_[box], batch_);
       }
+      // The scales get no hint: two tiles of a gate share them, and may read them far apart in time.
       if constexpr (!Config::kDense)
-        ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, stage.scales[box], step_scales(box, step),
-                           bytes, barrier);
+        ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, stage.scales[box], step_scales(box, step), bytes, barrier);
     });
   }
 

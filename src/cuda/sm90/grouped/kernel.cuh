@@ -24,13 +24,12 @@ template <class Config>
 FOURGE_DEVICE void consume_groups(const GroupedParameters& parameters, typename Config::Shared& shared) {
   shared.table.fill(kConsumerThreads);
   MainLoop<Config> loop(parameters.product, shared);
-  Epilogue<Config, GroupedParameters, ScatteredOutput<Config>> epilogue(parameters, shared);
+  Epilogue<Config, GroupedParameters, GroupedOutput<Config>> epilogue(parameters, shared);
   synchronize_consumers();
   wait_for_earlier_kernels();
   let_next_kernel_start();
   while (true) {
-    const auto& notes = epilogue.next_notes();
-    const int count = uniform(notes.end - notes.origin.token);
+    const int count = uniform(loop.begin_tile(0));
     if (count == 0) return;
     typename Config::Sums sums = {};
     multiply_tokens<Config>(loop, count, parameters.steps, sums);
@@ -39,11 +38,11 @@ FOURGE_DEVICE void consume_groups(const GroupedParameters& parameters, typename 
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, 1) grouped_kernel(const __grid_constant__ GroupedParameters parameters) {
+__global__ void __launch_bounds__(Config::kThreads, Config::kResidents) grouped_kernel(const __grid_constant__ GroupedParameters parameters) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
   const int warp = warp_index();
-  const bool gathers = parameters.product.input_rows != nullptr;
+  const bool gathers = Config::kTokens <= kMostGathered && parameters.product.input_rows != nullptr;
   if (threadIdx.x == 0) {
     prefetch_map(parameters.w);
     if (!gathers) prefetch_map(parameters.x);
@@ -51,7 +50,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1) grouped_kernel(const __gr
     shared.initialize_barriers(gathers ? kGatherThreads : 1);
   }
   __syncthreads();
-  synchronize_cluster();
+  if constexpr (Config::kCluster != 1) synchronize_cluster();
 
   if (warp >= kConsumerWarps) {
     Config::become_producer();
@@ -69,26 +68,27 @@ __global__ void __launch_bounds__(Config::kThreads, 1) grouped_kernel(const __gr
     consume_groups<Config>(parameters, shared);
   }
   // The other block may still be releasing stages here.
-  if (cluster_size<kAnyCluster>() > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
+  if constexpr (Config::kCluster > 1) ptx::barrier_cluster_arrive(), ptx::barrier_cluster_wait();
 }
 
 template <fourge_type Operand>
 void launch_grouped(const Queue& queue, const Projection& plan, const GroupedProduct& product) {
   with_moe_config<Family::kGrouped>(plan.config, product.w.type, [&]<class Choice, class Format>() {
     using Kernel = Config<Choice, Format, ElementOf<Operand>>;
-    static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
-    const int row_tiles = static_cast<int>(ceil_div(product.w.rows, kRows * plan.cluster));
+    static_assert(sizeof(typename Kernel::Shared) <= Kernel::kSharedBytes);
+    const int row_tiles = static_cast<int>(ceil_div(product.w.rows, kRows * Kernel::kCluster));
     const int clusters = static_cast<int>(
-        smaller<int64_t>(queue.device().sms / plan.cluster, int64_t{product.groups.most_tiles} * row_tiles));
+        smaller<int64_t>(queue.device().sms * Kernel::kResidents / Kernel::kCluster, int64_t{product.groups.most_tiles} * row_tiles));
     const GroupedParameters parameters{
-        product.input_rows == nullptr ? map_lines(product.x, granule_of(Kernel::kTokens)) : CUtensorMap{},
+        product.input_rows == nullptr ? map_lines(product.x, Kernel::kBoxTokens) : CUtensorMap{},
         map_lines(product.w, has_halves(product) ? kHalfRows : kRows),
         product,
+        weight_hint(Kernel::kCluster == 1),
         row_tiles,
         static_cast<int>(ceil_div(product.w.columns, kPackedStep)),
         clusters / row_tiles,
-        clusters % row_tiles};
-    queue.launch(grouped_kernel<Kernel>, {dim3(clusters * plan.cluster), Kernel::kThreads, kSharedBytes, plan.cluster}, parameters);
+        clusters % row_tiles, product.pairs_output && product.gate.enabled == 0 ? Shortcut::kNone : shortcut_for(product)};
+    queue.launch(grouped_kernel<Kernel>, {dim3(clusters * Kernel::kCluster), Kernel::kThreads, Kernel::kSharedBytes, Kernel::kCluster}, parameters);
   });
 }
 

@@ -1,5 +1,5 @@
-// A warpgroup's results, on their way to the rows that the tile's notes name. Those rows are aligned, and
-// padded to whole runs.
+// A warpgroup's results, on their way to a grouped product's output, whose rows are aligned and padded to
+// whole runs. The copy engine would overwrite the places after the tile's.
 #pragma once
 
 #include "cuda/sm90/grouped/queue.cuh"
@@ -9,49 +9,62 @@ namespace fourge::gpu::sm90 {
 
 // As Output.
 template <class Config>
-class ScatteredOutput {
-  using Notes = typename Config::Notes;
-
+class GroupedOutput {
  public:
-  FOURGE_DEVICE ScatteredOutput(const GroupedParameters& parameters, typename Config::Shared& shared)
+  FOURGE_DEVICE GroupedOutput(const GroupedParameters& parameters, typename Config::Shared& shared)
       : product_(parameters.product), staging_(shared) {}
 
   template <int Count>
-  FOURGE_DEVICE void store(Place at, const float (&values)[Count], const Notes& notes) {
-    constexpr int kPerToken = Count / (Config::kOutputTokens / 4);
-    constexpr int kChunks = 4 * kPerToken;
-    const fourge_tensor& out = product_.out.tensor;
-    if (out.type == FOURGE_FP32) return staging_.put_floats(values);
-    const uint32_t buffer = shared_address(staging_.put_sixteen_bit(out.type, values));
-    const int chunk = threadIdx.x % kChunks;
-    const int column = at.column + 8 * chunk;
-    const int* rows = notes.output_rows + (at.row - notes.origin.token);
-    const int tokens = column < out.columns ? notes.end - at.row : 0;
-    synchronize_warpgroup();
-#pragma unroll
-    for (int first = 0; first < Config::kOutputTokens; first += kWarpgroup / kChunks) {
-      const int token = first + threadIdx.x % kWarpgroup / kChunks;
-      const uint4 bytes = Config::Element::kBytes == 2 && product_.pairs_output
-                              ? paired_chunk<kPerToken>(buffer, token, chunk)
-                              : read_shared<uint4>(buffer + Staging<Config>::template chunk_offset<kPerToken>(token, chunk));
-      auto* row = static_cast<uint16_t*>(out.data) + uint64_t{narrow(rows[token])} * narrow(out.row_stride);
-      if (token < tokens) *reinterpret_cast<uint4*>(row + column) = bytes;
-    }
+  FOURGE_DEVICE void store(Place at, int end, const float (&values)[Count]) {
+    if (product_.out.tensor.type == FOURGE_FP32) return staging_.put_floats(values);
+    store_sixteen_bit(product_.out.tensor.type, product_.pairs_output, at, end, values);
   }
 
-  FOURGE_DEVICE void flush(Place at, bool gated, const Notes& notes) {
+  template <bool Gated, int Count>
+  FOURGE_DEVICE void store_bf16(Place at, int end, const float (&values)[Count]) {
+    store_sixteen_bit(FOURGE_BF16, Gated && product_.pairs_output, at, end, values);
+  }
+
+  FOURGE_DEVICE void flush(Place at, int end, bool gated) {
     const fourge_tensor& out = product_.out.tensor;
     if (out.type != FOURGE_FP32) return;
     staging_.for_each_run(gated, [&](int token, int column, const Run& run) {
-      if (at.row + token >= notes.end || at.column + column >= out.columns) return;
-      const Place to{0, notes.output_rows[at.row + token - notes.origin.token], at.column + column};
-#pragma unroll
-      for (int i = 0; i < kRun; i += 4)
-        reinterpret_cast<float4*>(PackedRun<uint32_t>::address(out, to))[i / 4] = {run[i], run[i + 1], run[i + 2], run[i + 3]};
+      if (at.row + token >= end || at.column + column >= out.columns) return;
+      const Place to{0, at.row + token, at.column + column};
+      bit_cast<PackedRun<uint32_t>>(run).store_aligned(PackedRun<uint32_t>::address(out, to));
     });
   }
 
  private:
+  template <int Count>
+  FOURGE_DEVICE void store_sixteen_bit(fourge_type type, bool paired, Place at, int end, const float (&values)[Count]) {
+    constexpr int kPerToken = Count / (Config::kOutputTokens / 4);
+    constexpr int kChunks = 4 * kPerToken;
+    constexpr int kAtOnce = smaller(kWarpgroup / kChunks, Config::kOutputTokens);
+    constexpr int kPasses = Config::kOutputTokens / kAtOnce;
+    const fourge_tensor& out = product_.out.tensor;
+    const uint32_t buffer = shared_address(staging_.put_sixteen_bit(type, values));
+    const int chunk = threadIdx.x % kChunks;
+    const int token = threadIdx.x % kWarpgroup / kChunks;
+    const int column = at.column + 8 * chunk;
+    const int tokens_left = column < static_cast<int>(out.columns) && token < kAtOnce ? end - at.row - token : 0;
+    const uint32_t stride = narrow(out.row_stride);
+    auto* target = static_cast<uint16_t*>(out.data) + uint64_t{narrow(at.row + token)} * stride + column;
+    synchronize_warpgroup();
+    uint4 chunks[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const uint32_t lines = buffer + pass * kAtOnce * kChunks * 16;
+      chunks[pass] = Config::Element::kBytes == 2 && paired
+                         ? paired_chunk<kPerToken>(lines, token % kAtOnce, chunk)
+                         : read_shared<uint4>(lines + Staging<Config>::template chunk_offset<kPerToken>(token % kAtOnce, chunk));
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass * kAtOnce < tokens_left) *reinterpret_cast<uint4*>(target + uint64_t{stride} * (pass * kAtOnce)) = chunks[pass];
+    }
+  }
+
   // A chunk of PairedOrder has two values from each of the four that hold its 32 columns.
   template <int PerToken>
   static FOURGE_DEVICE uint4 paired_chunk(uint32_t buffer, int token, int chunk) {

@@ -4,6 +4,7 @@
 
 #include "cuda/sm90/grouped/queue.cuh"
 #include "cuda/sm90/notes.cuh"
+#include "cuda/sm90/token_copies.cuh"
 #include "cuda/sm90/weight_copies.cuh"
 
 namespace fourge::gpu::sm90 {
@@ -13,65 +14,56 @@ inline constexpr int kGatherThreads = 2 * kWarp;
 template <class Config>
 FOURGE_DEVICE void load_expert_weights(const GroupedParameters& parameters, typename Config::Shared& shared) {
   typename Config::WeightCursor cursor(shared.weight_barriers);
-  TileQueue queue(parameters);
+  TileQueue<Config> queue(parameters);
   Origin at;
   for (int count; queue.next(at, count);) {
     const WeightCopies<Config> copies(parameters.product, parameters.w, at);
 #pragma unroll 1
-    for (int step = 0; step < parameters.steps; ++step, cursor.advance()) copies.load(step, shared, cursor);
+    for (int step = 0; step < parameters.steps; ++step, cursor.advance()) copies.load(step, count, parameters.weight_hint, shared, cursor);
   }
+  cursor.wait_until_empty();
+  shared.labels[cursor.stage()] = {};
+  cursor.mark_full();
 }
 
-// Notes without tokens tell the consumers to stop.
+// As token_factor(), with no load that waits for another token's.
+template <int Count>
+FOURGE_DEVICE void find_factors(const GroupedProduct& product, const int (&places)[Count], float (&factors)[Count]) {
+  const fourge_tensor& x = product.x;
+  int rows[Count];
+  float weights[Count];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    rows[i] = input_row(product, places[i]);
+    weights[i] = product.weighs ? product.groups.weights[places[i]] : 1;
+  }
+#pragma unroll
+  for (int i = 0; i < Count; ++i) factors[i] = global_scale(x, 0, rows[i]);
+#pragma unroll
+  for (int i = 0; i < Count; ++i) factors[i] *= weights[i];
+}
+
 template <class Config>
 FOURGE_DEVICE void take_notes(const GroupedParameters& parameters, typename Config::Shared& shared) {
   const GroupedProduct& product = parameters.product;
   typename Config::NoteCursor cursor(shared.note_barriers);
-  TileQueue queue(parameters);
+  TileQueue<Config> queue(parameters);
   wait_for_earlier_kernels();
   Origin at;
   for (int count; queue.next(at, count); cursor.advance()) {
-    NoteTaker<Config> taker(product, at, at.token + count, [&](int place) {
-      return TokenNote{token_factor(product, place), row_at(product.output_rows, place)};
-    });
-    cursor.wait_until_empty();
-    taker.write(product, 0, shared.notes[cursor.stage()]);
-    cursor.mark_full();
+    NoteTaker<Config> taker(product, at, at.token + count, [&](const auto& places, auto& factors) { find_factors(product, places, factors); });
+    taker.write(product, 0, shared.notes, cursor);
   }
-  cursor.wait_until_empty();
-  if (lane_index() == 0) shared.notes[cursor.stage()].end = shared.notes[cursor.stage()].origin.token = 0;
-  cursor.mark_full();
 }
 
-// For an x whose rows are places. The blocks of a cluster take turns to load a box into all of them.
+// For an x whose rows are places.
 template <class Config>
 FOURGE_DEVICE void copy_tokens(const GroupedParameters& parameters, typename Config::Shared& shared) {
-  constexpr int kBox = granule_of(Config::kTokens);
   typename Config::TokenCursor cursor(shared.token_barriers);
-  TileQueue queue(parameters);
-  const int cluster = cluster_size<kAnyCluster>();
+  TileQueue<Config> queue(parameters);
   wait_for_earlier_kernels();
   Origin at;
-  for (int count; queue.next(at, count);) {
-#pragma unroll 1
-    for (int slice = 0; slice < parameters.steps * Config::kSlices; cursor.advance()) {
-      cursor.wait_until_empty();
-      uint64_t* barrier = cursor.expect(round_up(count, kBox) * kLineBytes * Config::kSlicesPerStage);
-#pragma unroll
-      for (int i = 0; i < Config::kSlicesPerStage; ++i, ++slice) {
-#pragma unroll 1
-        for (int token = ptx::get_sreg_cluster_ctarank() * kBox; token < count; token += cluster * kBox) {
-          uint8_t* target = shared.tokens[cursor.stage()][i] + token * kLineBytes;
-          const int32_t from[3] = {slice * kLineBytes, at.token + token, 0};
-          if (cluster == 1) {
-            ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier);
-          } else {
-            ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &parameters.x, from, barrier, uint16_t{3});
-          }
-        }
-      }
-    }
-  }
+  for (int count; queue.next(at, count);) load_slices<Config>(parameters.x, shared, cursor, {0, 0, at.token}, count, 0, parameters.steps);
 }
 
 // The copy engine cannot gather rows, so eight threads copy each token's line.
@@ -86,7 +78,7 @@ FOURGE_DEVICE void gather_tokens(const GroupedParameters& parameters, typename C
   const int chunk = threadIdx.x % kChunks;
   const int token = threadIdx.x % kGatherThreads / kChunks;
   typename Config::TokenCursor cursor(shared.token_barriers);
-  TileQueue queue(parameters);
+  TileQueue<Config> queue(parameters);
   wait_for_earlier_kernels();
   Origin at;
   for (int count; queue.next(at, count);) {
@@ -117,7 +109,7 @@ FOURGE_DEVICE void gather_tokens(const GroupedParameters& parameters, typename C
       cursor.mark_copied();
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  wait_for_all_copies();
 }
 
 }  // namespace fourge::gpu::sm90

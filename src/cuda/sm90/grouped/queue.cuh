@@ -9,17 +9,20 @@ namespace fourge::gpu::sm90 {
 struct GroupedParameters {
   CUtensorMap x, w;  // x only if its rows are places
   GroupedProduct product;
+  uint64_t weight_hint;
   int row_tiles;  // for clusters
   int steps;
   int tiles_apart, rows_apart;  // the number of clusters, in token tiles and row tiles
+  Shortcut shortcut;
 };
 
 // Clusters take tiles in turn, rows first, so those that run together share tokens and then weights.
 // Each producer has its own queue, and reads one tile ahead.
+template <class Config>
 class TileQueue {
  public:
   FOURGE_DEVICE explicit TileQueue(const GroupedParameters& parameters) : parameters_(parameters) {
-    const uint32_t cluster = ptx::get_sreg_clusterid_x();
+    const uint32_t cluster = blockIdx.x / Config::kCluster;
     index_ = cluster / parameters.row_tiles;
     row_tile_ = cluster % parameters.row_tiles;
     if (!parameters.product.follows_first) wait_for_earlier_kernels();
@@ -27,7 +30,7 @@ class TileQueue {
   }
 
   FOURGE_DEVICE bool next(Origin& at, int& count) {
-    const int row_tile = row_tile_ * cluster_size<kAnyCluster>() + ptx::get_sreg_cluster_ctarank();
+    const int row_tile = row_tile_ * Config::kCluster + blockIdx.x % Config::kCluster;
     at = {ahead_.expert, row_tile * kRows, ahead_.first};
     count = ahead_.count;
     index_ += parameters_.tiles_apart;

@@ -7,9 +7,21 @@ import torch
 
 import fourge
 from checkpoint_files import (
-    E4M3, E8M0, assert_holds, comfy_mark, comfyui, compressed, compressed_config, modelopt, modelopt_config,
-    ones, random_fp4, tiled, write, write_gguf,
-)  # fmt: skip
+    E4M3,
+    E8M0,
+    assert_holds,
+    comfy_mark,
+    comfyui,
+    compressed,
+    compressed_config,
+    modelopt,
+    modelopt_config,
+    ones,
+    random_fp4,
+    tiled,
+    write,
+    write_gguf,
+)
 from fourge.checkpoints import load_weights, open_checkpoint
 
 COMFY_HEADER = {"_quantization_metadata": json.dumps({"layers": {"a": {"format": "nvfp4"}}})}

@@ -7,8 +7,17 @@ import pytest
 import torch
 
 from checkpoint_files import (
-    E4M3, E8M0, assert_holds, compressed, compressed_config, modelopt, modelopt_config, ones, random_fp4, write,
-)  # fmt: skip
+    E4M3,
+    E8M0,
+    assert_holds,
+    compressed,
+    compressed_config,
+    modelopt,
+    modelopt_config,
+    ones,
+    random_fp4,
+    write,
+)
 from fourge.checkpoints import load_weights, open_checkpoint
 
 COUNT, HIDDEN, INNER = 4, 64, 96

@@ -16,6 +16,7 @@ EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 
 _FP4 = (torch.uint8, torch.float4_e2m1fn_x2)
 _MX_BLOCK = 32
+_TILE_ROWS = 128
 _FP8_BLOCK = (128, 128)
 
 
@@ -88,6 +89,8 @@ def block_scaled(
     if (format, block) == ("nvfp4", 32):  # ModelOpt's W4A8: each scale serves two of our blocks
         block, unpack = 16, partial(_repeated, inner=unpack)
     if layout == "tiled" and len(shape) == 3:
+        if shape[1] % _TILE_ROWS:  # torchao tiles a stack as one matrix, and others each expert alone
+            raise scales.error(f"has ambiguous tiles, since {shape[1]} rows an expert do not fill them")
         scales = scales.view(shape=(shape[0], scales.numel // shape[0]))
     scales = scales.view(torch.uint8)
     return Entry(

@@ -8,9 +8,11 @@ import torch
 
 import fourge
 from command_line import run_fourge
-from fourge.bench import report, runner
+from fourge.bench import moe_contenders, report, runner
 from fourge.bench.linear_cases import Layer, LinearCase
 from fourge.bench.linear_contenders import PEERS, ours
+from fourge.bench.moe_cases import MoeCase, MoeLayer, MoeShape
+from fourge.bench.moe_shapes import LARGE_MODELS
 from fourge.bench.runner import Contender, Outcome, Row
 from fourge.bench.suites import SUITES, BlockSuite
 from fourge.bench.timing import EagerTimer, Method, median_seconds
@@ -64,6 +66,60 @@ def test_one_command_checks_and_times_every_fused_suite(device, capsys, monkeypa
         norm["speedups"][f"nvfp4 {words}"] for words in ("share of copy bandwidth", "over copy")
     )
     assert share["all"] == pytest.approx(speedup["all"] * (16 + 4.5) / 32)
+
+
+def test_one_command_checks_and_times_the_suites_of_experts(device, capsys):
+    arguments = ("moe", "moe-gpt-oss", "moe-models", "-n", 64, "-k", 128, "-m", "1,70", "--rounds", 1)
+    chosen = ("--layers", "qwen3-30b,gpt-oss-20b,nemotron-nano", "-c", "w4*,grouped-bf16")
+    status, out, _ = run_fourge(capsys, "bench", *arguments, *chosen, "--device", device, "--json")
+    rows = [row for suite in json.loads(out) for row in suite["rows"]]
+    for row in rows:
+        assert [outcome["message"] for outcome in row["outcomes"].values()] == [None] * 4
+    assert status == 0
+    assert [tuple(row["sizes"].values()) for row in rows[::2]] == [
+        ("qwen3-30b", "even", 1), ("gpt-oss-20b", "even", 1), ("qwen3-30b", "even", 1),
+        ("qwen3-30b", "zipf", 1), ("nemotron-nano", "even", 1), ("nemotron-nano", "zipf", 1),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize("precision", ["w4a8", "w4a4"])
+def test_experts_take_quantized_inputs_and_a_wrong_routing_shows(device, precision):
+    layer = MoeLayer(replace(LARGE_MODELS[-1], width=128, inner=64), torch.device(device))
+    case = MoeCase(layer, 2, skewed=False, method=Method(prequantized=True))
+    entry = moe_contenders.ours(precision).prepare(case)
+    result, routing = entry.calls[1]()
+    assert entry.error_of((result, routing)) < entry.tolerance < entry.error_of((result, 0))
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 64])
+def test_no_two_calls_of_a_rotation_read_the_same_expert(monkeypatch, tokens):
+    monkeypatch.setattr("fourge.bench.linear_cases.MAX_COPIES", 1024)
+    layer = MoeLayer(MoeShape("toy", 16, 4, 64, 32), CPU)
+    case = MoeCase(layer, tokens, skewed=False, method=Method(rotate_bytes=150_000))
+    calls = case.rotation("any", 4.5, object)
+    read = [(copy, expert) for copy, routing in calls for expert in case.ids(routing).unique().tolist()]
+    assert len(set(read)) == len(read) >= 150_000 / (3 * 64 * 32 * 4.5 / 8)
+
+
+def test_skewed_routing_has_busy_experts():
+    layer = MoeLayer(MoeShape("toy", 64, 4, 64, 32), CPU)
+    even, skewed = (MoeCase(layer, 1000, skew, BRIEF).ids(0).flatten().bincount() for skew in (False, True))
+    assert even.max() < 100 < 500 < skewed.max()
+
+
+@pytest.mark.parametrize(("tokens", "experts", "rows"), [(1, 128, 8), (100, 384, 24), (700, 32, 176)])
+def test_the_glue_of_a_peer_sorts_and_sums(gpu, tokens, experts, rows):
+    glue = pytest.importorskip("fourge.bench.moe_glue")
+    weights, ids = torch.rand(tokens, experts, device=gpu).topk(6)
+    order, block_experts, used = glue.sort_into_blocks(ids.int(), experts, rows)
+    order, owners = order[:used], block_experts.repeat_interleave(rows)[:used]
+    real = order < ids.numel()
+    assert order[real].sort().values.tolist() == list(range(ids.numel()))
+    assert torch.equal(ids.flatten()[order[real]], owners[real].long())
+    terms = torch.randn(tokens, 6, 2880, device=gpu)
+    torch.testing.assert_close(
+        glue.weighted_sum(terms.flatten(0, 1), weights), (terms * weights[..., None]).sum(1)
+    )
 
 
 def test_table_and_saved_file_show_a_forced_kernel(device, capsys, tmp_path):
@@ -182,6 +238,9 @@ def test_every_default_contender_exists():
         (["--config", "fastest"], "'fastest'"),
         (["mlp", "--config", "auto"], "--config applies only"),
         (["mlp", "-n", 40, "-k", 64], "multiple of 16"),
+        (["moe", "-n", 48, "-k", 64], "multiple of 32"),
+        (["moe", "--layers", "mixtral"], "'mixtral'"),
+        (["--layers", "*"], "--layers applies only"),
         (["--save", "."], "cannot save"),
     ],
 )

@@ -84,3 +84,23 @@ def test_a_functional_call_never_ignores_its_weights():
     assert torch.equal(model(x).logits, before)
     fourge.conversion.unfuse(model)
     assert torch.equal(torch.func.functional_call(model, other.state_dict(), (x,)).logits, other(x).logits)
+
+
+def test_layers_that_engines_join_share_one_global_scale(device):
+    model = tiny_models.llama().to(device)
+    layer = model.model.layers[0]
+    layer.self_attn.k_proj.weight.data[3, 5] = -4
+    groups = [
+        {name: getattr(parent, name).weight.detach() for name in names}
+        for parent, names in (
+            (layer.self_attn, ("q_proj", "k_proj")),
+            (layer.self_attn, ("o_proj",)),
+            (layer.mlp, ("gate_proj", "up_proj")),
+        )
+    ]
+    layer.self_attn.v_proj.weight.data[0, 0] = 100
+    fourge.convert(model, skip="v_proj")
+    state = layer.state_dict()
+    for parent, weights in zip(("self_attn", "self_attn", "mlp"), groups, strict=True):
+        expected = fourge.quantize(torch.cat(list(weights.values()))).global_scale
+        assert all(torch.equal(state[f"{parent}.{name}.global_scale"], expected) for name in weights)

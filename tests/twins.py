@@ -18,7 +18,13 @@ def convert_with_twin(model, format="nvfp4", precision="w4a16", **options):
     for name in report.converted:
         layer = twin.get_submodule(name)
         weight = layer.weight.data if isinstance(layer, torch.nn.Linear) else layer.weight.data.T
-        weight.copy_(fourge.quantize(weight.contiguous(), format).dequantize())
+        scale = model.get_submodule(name).qweight.global_scale  # some layers share one
+        weight.copy_(fourge.quantize(weight.contiguous(), format, scale).dequantize())
+    for name in report.experts:
+        experts = twin.get_submodule(name)
+        for weight in (weight.data for weight in experts.parameters() if weight.dim() == 3):
+            stack = weight.mT if getattr(experts, "is_transposed", True) else weight
+            stack.copy_(fourge.quantize(stack.contiguous(), format, stacked=True).dequantize())
     return report, twin
 
 

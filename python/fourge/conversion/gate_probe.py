@@ -60,7 +60,7 @@ def match_formula(function: Callable[[Tensor], Tensor], width: int, gated: bool)
             values = function(z.clone()).double()
             for formula in candidates:
                 # Where an activation all but vanishes, its spellings differ by their rounding.
-                noise = 1e-7 * (1 + formula.halves(z)[1].abs()) if gated else 1e-7
+                noise = 2e-6 * (1 + formula.halves(z)[1].abs() if gated else 1)
                 expected = formula.plain(z)
                 if ((values - expected).abs() <= 1e-4 * expected.abs() + noise).all():
                     return formula

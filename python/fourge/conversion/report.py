@@ -38,15 +38,25 @@ class FusionReport:
     """Why each of the other MLPs keeps its own forward pass."""
     joined: list[str] = field(default_factory=list)
     """The attention modules whose Q, K and V projections are one product."""
+    routers: list[str] = field(default_factory=list)
+    """The routers that choose their experts with `fourge.route`."""
+    own_routers: dict[str, str] = field(default_factory=dict)
+    """Why each of the other routers of quantized experts keeps its own forward pass."""
 
     def lines(self) -> list[str]:
         count, norms = len(self.fused), sum(norm is not None for norm in self.fused.values())
         names = _abridged([name or "the model itself" for name in self.fused])
         heading = f"Fused {count} MLP{'s' * (count > 1)}, {norms} with the norm before: {names}"
         joined = f"Joined Q, K and V in {_abridged([name or 'the model itself' for name in self.joined])}"
-        return (
-            [heading] * (count > 0) + _by_reason("Did not fuse", self.unfused) + [joined] * bool(self.joined)
+        routers = (
+            f"Fused {len(self.routers)} router{'s' * (len(self.routers) > 1)}: {_abridged(self.routers)}"
         )
+        return [
+            *[heading] * (count > 0),
+            *[routers] * bool(self.routers),
+            *_by_reason("Did not fuse", self.unfused | self.own_routers),
+            *[joined] * bool(self.joined),
+        ]
 
     def __str__(self) -> str:
         return "\n".join(self.lines()) or "Found no MLP to fuse"
@@ -59,6 +69,10 @@ class ConversionReport:
     converted: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """Why each of the other linear layers stayed as it was."""
+    experts: list[str] = field(default_factory=list)
+    """The replaced modules that hold experts as stacks."""
+    skipped_experts: dict[str, str] = field(default_factory=dict)
+    """Why each of the other such modules stayed as it was."""
     fusion: FusionReport = field(default_factory=FusionReport)
     bytes_before: int = 0
     bytes_after: int = 0
@@ -72,10 +86,15 @@ class ConversionReport:
         return f"Weight memory: {after}, from {before} ({saved} saved)"
 
     def __str__(self) -> str:
-        total = len(self.converted) + len(self.skipped)
-        heading = (
-            f"Converted {len(self.converted)} of {total} linear layers to {self.format}, in {self.precision}"
-        )
-        lines = [f"{heading}: {_abridged(self.converted)}" if self.converted else heading]
-        lines += [*_by_reason("Skipped", self.skipped), *self.fusion.lines(), self.memory_summary()]
-        return "\n".join(lines)
+        lines = self._lines("linear layers", self.converted, self.skipped)
+        if self.experts or self.skipped_experts:
+            lines += self._lines("sets of experts", self.experts, self.skipped_experts)
+        return "\n".join([*lines, *self.fusion.lines(), self.memory_summary()])
+
+    def _lines(self, kind: str, converted: list[str], skipped: dict[str, str]) -> list[str]:
+        total = len(converted) + len(skipped)
+        heading = f"Converted {len(converted)} of {total} {kind} to {self.format}, in {self.precision}"
+        return [
+            f"{heading}: {_abridged(converted)}" if converted else heading,
+            *_by_reason("Skipped", skipped),
+        ]

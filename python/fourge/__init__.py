@@ -6,6 +6,7 @@ from fourge.checkpoints import load_weights
 from fourge.conversion import ConversionReport, convert
 from fourge.experts import moe, moe_down, route
 from fourge.functional import gated_linear, linear
+from fourge.integrations import from_pretrained
 from fourge.norms import layer_norm, rms_norm
 from fourge.plans import (
     Plan,
@@ -26,6 +27,7 @@ __all__ = [
     "QTensor",
     "cat",
     "convert",
+    "from_pretrained",
     "gated_linear",
     "layer_norm",
     "linear",

@@ -6,9 +6,8 @@ import torch
 import typer
 from rich.console import Console
 
-import fourge
 from fourge.cli.device import DeviceOption, select_device
-from fourge.cli.errors import CommandError, reported
+from fourge.cli.errors import reported
 
 
 def generate(
@@ -16,14 +15,17 @@ def generate(
     prompt: Annotated[str | None, typer.Argument(help="A message to answer, or text to continue.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many tokens.")] = 256,
     precision: Annotated[
-        Literal["w4a16", "w4a8", "w4a4"], typer.Option(help="How activations meet the weights.")
-    ] = "w4a8",
-    format: Annotated[Literal["nvfp4", "mxfp4"], typer.Option(help="The weights' format.")] = "nvfp4",
+        Literal["w4a16", "w4a8", "w4a4"] | None,
+        typer.Option(help="How activations meet the weights.", show_default="the checkpoint's, or w4a8"),
+    ] = None,
+    format: Annotated[
+        Literal["nvfp4", "mxfp4"], typer.Option(help="For a model that is not yet quantized.")
+    ] = "nvfp4",
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63, help="Seeds the sampling.")] = 0,
     device_name: DeviceOption = None,
 ) -> None:
-    """Quantize a language model to 4 bits and stream text from it."""
+    """Stream text from a language model with 4-bit weights, quantizing it if need be."""
     device = select_device(device_name)
     # Only the model's text goes to stdout, so that it can be piped.
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -34,19 +36,13 @@ def generate(
         request = language_model.encode(config, tokenizer, prompt, max_new_tokens)
 
     console.print(f"Loading {name}", style="dim")
-    model = language_model.load(name)
-    with console.status("Quantizing"), reported(torch.OutOfMemoryError):
-        # Converting first means that the GPU never holds the unquantized weights.
-        report = fourge.convert(model, format=format, precision=precision)
-        if not report.converted:
-            reason = next(iter(report.skipped.values()), "it has no linear layer")
-            raise CommandError(f"cannot quantize any layer of {name!r}: {reason}")
-        model.to(device)
-    console.print(f"Quantized {len(report.converted)} layers to {format}\n", style="dim")
+    model = language_model.load(name, device, format, precision)
+    report = language_model.describe(model)
+    console.print(f"Loaded {len(report.converted)} layers in {report.format}\n", style="dim")
 
     if request.is_chat:
         console.print(f"> {language_model.printable(request.prompt)}\n", style="bold")
     torch.manual_seed(seed)
     speed = language_model.stream(model, tokenizer, request, temperature)
-    console.print(f"\n{speed} on {device}, in {precision}", style="green")
+    console.print(f"\n{speed} on {device}, in {report.precision}", style="green")
     console.print(report.memory_summary(), style="green")

@@ -5,13 +5,20 @@ import os
 import re
 import sys
 import time
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from fourge.checkpoints.stored import json_object
 from fourge.cli.errors import CommandError, reported
+from fourge.conversion.report import ConversionReport, weight_bytes
+from fourge.integrations import from_pretrained, quantize_plain
+from fourge.integrations.transformers_models import read_config
+from fourge.nn import Experts, Linear
 
 CHAT_PROMPT = "Give me three tips for sleeping well."
 TEXT_PROMPT = "The most surprising thing about the deep ocean is"
@@ -28,27 +35,55 @@ def printable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _pretrained(loader: Any, name: str, **options: Any) -> Any:
+def _loading(name: str) -> AbstractContextManager[None]:
     source = "as a folder" if os.path.isdir(name) else "as a name on the Hugging Face hub (it is no folder)"
     # The hub, the file formats and the models each raise exceptions of their own.
-    with reported(Exception, context=f"cannot load {name!r} {source}"):
-        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    return reported(Exception, context=f"cannot load {name!r} {source}")
 
 
 def find(name: str) -> tuple[Any, Any]:
     """A model's configuration and tokenizer, which are small, so that a mistake shows at once."""
     transformers.logging.set_verbosity_error()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    return _pretrained(transformers.AutoConfig, name), _pretrained(transformers.AutoTokenizer, name)
+    with _loading(name):
+        file = Path(transformers.utils.cached_file(name, "config.json") or Path(name, "config.json"))
+        config, _ = read_config(json_object(file.read_bytes(), file))
+        return config, transformers.AutoTokenizer.from_pretrained(
+            name, config=config, trust_remote_code=False
+        )
 
 
-def load(name: str) -> Any:
-    model, found = _pretrained(
-        transformers.AutoModelForCausalLM, name, dtype="auto", output_loading_info=True
+def _load_pickled(name: str, device: torch.device, format: str, precision: str | None) -> Any:
+    """transformers reads only tensors from such files, which `from_pretrained` does not open at all."""
+    model, found = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype="auto", output_loading_info=True, trust_remote_code=False
     )
     if found["missing_keys"]:  # transformers would run with random numbers in their place
-        raise CommandError(f"cannot load {name!r}: it has no tensor {min(found['missing_keys'])}")
-    return model
+        raise ValueError(f"it has no tensor {min(found['missing_keys'])}")
+    quantize_plain(model, name, format, precision)
+    return model.to(device)  # type: ignore[arg-type]
+
+
+def load(name: str, device: torch.device, format: str, precision: str | None) -> Any:
+    kind = transformers.AutoModelForCausalLM
+    with _loading(name):
+        try:
+            return from_pretrained(name, device=device, precision=precision, format=format, model_class=kind)
+        except ValueError as error:
+            if "pickled weights" not in str(error):
+                raise
+        return _load_pickled(name, device, format, precision)
+
+
+def describe(model: Any) -> ConversionReport:
+    """What converting the plain model would have reported."""
+    layers = {name: part for name, part in model.named_modules() if isinstance(part, Linear | Experts)}
+    weights = {part.codes: part.qweight for part in model.modules() if "codes" in part._buffers}.values()
+    formats = ", ".join(sorted({weight.format for weight in weights}))
+    precisions = ", ".join(sorted({layer.precision for layer in layers.values()}))
+    size, plain_size = weight_bytes(model), model.dtype.itemsize
+    saved = sum(weight.shape.numel() * plain_size - weight.nbytes for weight in weights)
+    return ConversionReport(formats, precisions, list(layers), bytes_before=size + saved, bytes_after=size)
 
 
 @dataclass(frozen=True)

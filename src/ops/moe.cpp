@@ -31,21 +31,18 @@ fourge_experts checked_experts(const Names& names, fourge_experts experts) {
   return experts;
 }
 
-// What moe and moe_down have in common, from the down projection on.
-void check_second_half(const Names& names, MoeCall& call) {
-  call.down = checked_experts(names, call.down);
-  check_routing(call.routing);
+void check_out(const MoeCall& call) {
   check_plain_output("out", call.out);
   const int64_t tokens = call.routing.weights.rows;
   require(call.out.batches == 1 && call.out.rows == tokens && call.out.columns == call.down.w.rows, "out is ",
           Shape{call.out}, ", but expert_weights is ", Shape{call.routing.weights}, " and down is ",
           Shape{call.down.w}, ", so it must be [", tokens, ", ", call.down.w.rows, ']');
   check_apart("out", call.out, "expert_weights", call.routing.weights);
-  check_activation(call.activation);
-  check_precision(call.precision);
 }
 
 MoeCall checked(const fourge_moe_args& args) {
+  check_activation(args.activation);
+  check_precision(args.precision);
   MoeCall call{args, {}};
   check_tensor("x", call.x);
   check_one_matrix("x", call.x);
@@ -53,8 +50,9 @@ MoeCall checked(const fourge_moe_args& args) {
   const fourge_tensor& up = call.up.w;
   require(call.x.columns == up.columns, "x has ", call.x.columns, " columns, but gate_up is ", Shape{up});
   call.gate = checked_gate(call.gate, kUp.w, up);
-  check_second_half(kDown, call);
-  require(call.x.rows == call.out.rows, "x has ", call.x.rows, " tokens, but expert_weights is ",
+  call.down = checked_experts(kDown, call.down);
+  check_routing(call.routing);
+  require(call.x.rows == call.routing.weights.rows, "x has ", call.x.rows, " tokens, but expert_weights is ",
           Shape{call.routing.weights});
   const fourge_tensor& down = call.down.w;
   const bool gated = call.gate.enabled != 0;
@@ -62,6 +60,7 @@ MoeCall checked(const fourge_moe_args& args) {
   require(down.batches == up.batches && down.columns == hidden, "down is ", Shape{down}, ", but gate_up is ",
           Shape{up}, gated ? " with" : " without", " a gate, so down must have ", up.batches, " experts and ",
           hidden, " columns");
+  check_out(call);
   check_apart("out", call.out, "x", call.x);
   if (!is_absent(call.residual)) {
     check_plain("residual", call.residual);
@@ -97,14 +96,15 @@ MoeCall checked(const fourge_moe_down_args& args) {
   MoeCall call{};
   call.x = args.gate;
   call.multiplier = args.up;
-  call.down = args.down;
+  call.down = checked_experts(kDownAlone, args.down);
   call.routing = args.routing;
   call.out = args.out;
   call.activation = is_absent(args.up) ? FOURGE_IDENTITY : args.activation;
   call.gate = fourge_linear_defaults().gate;
   call.precision = args.precision;
   call.config = args.config;
-  check_second_half(kDownAlone, call);
+  check_routing(call.routing);
+  check_out(call);
   check_hidden(call);
   return call;
 }

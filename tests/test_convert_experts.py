@@ -127,8 +127,8 @@ def soft_capped_gate(self, z):
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [
-        (lambda experts: with_methods(experts, _apply_gate=soft_capped_gate), {}, "its activation"),
-        (lambda experts: setattr(experts, "act_fn", nn.Mish()), {}, "its activation"),
+        (lambda experts: with_methods(experts, _apply_gate=soft_capped_gate), {}, "an activation"),
+        (lambda experts: setattr(experts, "act_fn", nn.Mish()), {}, "an activation"),
         (lambda experts: with_methods(experts, forward=lambda self, x, *_: x), {}, "forward pass"),
         (lambda experts: setattr(experts, "forward", experts.forward), {}, "forward pass"),
         (lambda experts: setattr(experts, "has_post_expert_norm", True), {}, "normalizes"),
@@ -205,6 +205,13 @@ def test_only_a_router_that_route_computes_is_fused(forward, fused):
     )
     x = torch.randn(1, 9, 64)
     assert_alike(block(x), twin(x))
+
+
+def test_a_router_with_dropout_is_not_fused():
+    block = qwen_block()
+    block.gate.dropout = nn.Dropout(0.1).eval()
+    with_methods(block.gate, forward=router_with(lambda self, logits: self.dropout(logits)))
+    assert list(fourge.convert(block).fusion.own_routers) == ["gate"]
 
 
 def test_a_block_that_reads_the_routing_keeps_its_router():

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fourge.conversion.fused_classes import subclass
+from fourge.conversion.fused_classes import own_class, subclass
 from fourge.conversion.gate_probe import match_formula
 from fourge.conversion.module_index import ModuleIndex
 from fourge.nn.expert_formula import ExpertFormula
@@ -92,12 +92,12 @@ def experts_form(module: Any, parent: nn.Module) -> ExpertsForm | str:
     if set(tensors) != {*outline.weight_names, *outline.bias_names}:
         return "holds other tensors than two weights and their biases"
     if any(type(tensor) is not nn.Parameter for tensor in tensors.values()):
-        return "its weight is not a plain parameter"
+        return "has a weight that is not a plain parameter"
     function = module._apply_gate if gated and not llama4 else module.act_fn
     function = functools.partial(_llama4_gate, module) if llama4 else function
     formula = match_formula(function, outline.stacks(module)[0].shape[1], gated)
     if formula is None:
-        return "its activation is not one that fourge.moe computes"
+        return "has an activation that fourge.moe does not compute"
     return ExpertsForm(formula, transposed, has_bias, weights_on_input=llama4)
 
 
@@ -118,5 +118,5 @@ def replace_experts(index: ModuleIndex, name: str, experts: Experts) -> None:
     """Puts what an `ExpertsForm` built in the place of the module that it describes."""
     for block in map(index.parent, index.aliases(name)):
         if _forward_of(block) == _LLAMA4_BLOCK:
-            block.__class__ = _llama4_block_class(type(block))
+            block.__class__ = _llama4_block_class(own_class(block))
     index.replace(name, experts)

@@ -30,6 +30,8 @@ class RouterForm:
     top_k: int
     options: dict[str, Any]
     """Keywords of `fourge.route`."""
+    has_bias: bool
+    """Whether the logits do."""
     selection_bias: str | None
     """The name of that tensor."""
     order: tuple[int, ...]
@@ -41,7 +43,7 @@ class RouterForm:
 
 class _Watch(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.choices: list[tuple[int, int]] = []
         """How many each top-k step took, and of how many."""
         self.product_types: list[torch.dtype] = []
@@ -60,7 +62,8 @@ class _Watch(TorchDispatchMode):
 
 def _with_tensors(router: nn.Module, tensors: dict[str, Tensor], training: bool) -> Any:
     twin = copy.copy(router)
-    vars(twin).update(_parameters={}, _buffers={}, training=training)
+    children = {name: _with_tensors(child, {}, training) for name, child in router.named_children()}
+    vars(twin).update(_parameters={}, _buffers={}, _modules=children, training=training)
     vars(twin).update(dict.fromkeys([*router._parameters, *router._buffers]) | tensors)
     return twin
 
@@ -122,7 +125,8 @@ def _form(router: nn.Module, training: bool) -> RouterForm | None:
         routing = route(logits, top_k, bias=tensors[bias] if bias else None, **options)
         if torch.allclose(_spread_out(*routing, logits), expected, rtol=2e-5, atol=0):
             in_fp32 = narrow_watch.product_types == [torch.float32]
-            return RouterForm(top_k, options, bias, order, in_fp32, _flattens(twin, x, results))
+            flattens = _flattens(twin, x, results)
+            return RouterForm(top_k, options, "bias" in tensors, bias, order, in_fp32, flattens)
     return None
 
 

@@ -65,7 +65,7 @@ def _router_class(base: type[nn.Module]) -> type[nn.Module]:
         form, settings = self._fused_router
         if len(args) != 1 or kwargs or not _applies(self, form, settings, args[0]):
             return base.forward(self, *args, **kwargs)
-        x, weight, bias = args[0].flatten(0, -2), self.weight, self._parameters.get("bias")
+        x, weight, bias = args[0].flatten(0, -2), self.weight, self.bias if form.has_bias else None
         if form.in_fp32:
             x, weight, bias = x.float(), weight.float(), None if bias is None else bias.float()
         logits = F.linear(x, weight, bias)

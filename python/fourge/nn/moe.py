@@ -118,6 +118,8 @@ class MoE(nn.Module):
     """
 
     selection_bias: Tensor | None
+    shared_gate_up: Linear | None
+    shared_down: Linear | None
 
     def __init__(
         self,

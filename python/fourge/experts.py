@@ -119,7 +119,7 @@ def moe_down(
         gate: `[..., k, I]`, or `[T * k, I]`. With `up=None` it is h itself, plain or quantized.
         up: The shape and type of `gate`.
         input_scale: One number or `[E]`. For a plain `gate` it is the global scale of h in w4a4; a
-            quantized one is multiplied by it, in every precision.
+            quantized one is multiplied by it, in every precision. Zero counts as absent.
     """
     arguments = moe_down_arguments(
         gate, up, down, expert_ids, expert_weights, activation, precision, input_scale, out, out_dtype, config

@@ -15,8 +15,7 @@ constexpr int64_t kCyclesPerThread = 16384;
 // prefetchers, and a slow or late thread holds up the others for only a short one.
 struct Queue {
   int64_t count;
-  int64_t longest_claim;
-  int64_t threads;
+  int64_t shares;  // a claim takes one of these, of what is left
   void (*body)(int64_t, int64_t, const void*);
   const void* state;
   std::atomic<int64_t> next{0};
@@ -24,7 +23,7 @@ struct Queue {
   void drain() {
     int64_t begin = next.load(std::memory_order_relaxed);
     while (begin < count) {
-      const int64_t end = begin + std::clamp<int64_t>((count - begin) / threads, 1, longest_claim);
+      const int64_t end = begin + std::max<int64_t>((count - begin) / shares, 1);
       if (!next.compare_exchange_weak(begin, end, std::memory_order_relaxed)) continue;
       body(begin, end, state);
       begin = next.load(std::memory_order_relaxed);
@@ -44,7 +43,7 @@ void run_ranges(const fourge_context& context, Tasks tasks, void (*body)(int64_t
                 const void* state) {
   const int threads = useful_threads(context, tasks);
   if (threads == 1) return body(0, tasks.count, state);
-  Queue queue{tasks.count, tasks.longest_claim, threads, body, state};
+  Queue queue{tasks.count, threads * tasks.unevenness, body, state};
   if (context.parallel_for != nullptr) {
     const auto drain = [](int64_t /*begin*/, int64_t /*end*/, void* shared) {
       static_cast<Queue*>(shared)->drain();

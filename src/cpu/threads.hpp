@@ -7,8 +7,8 @@ namespace fourge::cpu {
 
 struct Tasks {
   int64_t count;
-  int64_t cycles_each;                // a rough guess, which keeps small jobs on the calling thread
-  int64_t longest_claim = INT64_MAX;  // the most that a thread takes at once, where their costs differ
+  int64_t cycles_each;     // a rough guess, which keeps small jobs on the calling thread
+  int64_t unevenness = 1;  // how many times dearer one task may be than another
 };
 
 void run_ranges(const fourge_context& context, Tasks tasks, void (*body)(int64_t, int64_t, const void*),

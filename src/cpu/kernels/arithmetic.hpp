@@ -3,6 +3,7 @@
 //   Weights            16 weights of each of kLanes rows, expanded
 //   kVectors, kTokens  the block of sums that fits in registers
 //   kUnbufferedTokens  the most tokens whose sums fit in registers beside a decoder
+//   kShortBodyTokens   the most tokens whose arithmetic is short enough for the decoder to unroll
 //   expand(), then multiply() any number of times; or multiply_once(), which does both
 #pragma once
 
@@ -22,6 +23,7 @@ struct FloatArithmetic {
   static constexpr int kVectors = 2;
   static constexpr int kTokens = Simd::kRegisters == 32 ? 8 : 6;
   static constexpr int kUnbufferedTokens = Simd::kRegisters == 32 ? 8 : 5;
+  static constexpr size_t kShortBodyTokens = Simd::kRegisters == 32 ? 2 : 1;
   static constexpr int kCyclesPerRun = 16;
 
   template <class Run>
@@ -85,9 +87,10 @@ struct ByteArithmetic {
   static constexpr int kVectors = Set::kRegisters == 32 ? 2 : 1;
   static constexpr int kTokens = 8;
   static constexpr int kUnbufferedTokens = Set::kRegisters == 32 ? 16 : 8;
+  static constexpr size_t kShortBodyTokens = 4;
   static constexpr int kCyclesPerRun = 5;
 
-  static FOURGE_INLINE void expand(const Fp4Decoder::Chunk::Run& run, Weights& weights) {
+  static FOURGE_INLINE void expand(const Fp4Decoder::Run& run, Weights& weights) {
     // Twice each code's value, plus kWeightOffset.
     static constexpr std::array<uint8_t, 16> kBytes = {12, 13, 14, 15, 16, 18, 20, 24,
                                                        12, 11, 10, 9,  8,  6,  4,  0};

@@ -17,10 +17,15 @@ FOURGE_INLINE Peak peak_for(fourge_type type) {
 }
 float global_scale_for(fourge_type type, uint32_t peak);
 
-// Encodes kPiece values. `format` gives the 4-bit or 8-bit type, and the block.
-void encode_piece(const float* piece, const fourge_tensor& format, const RunGlobals& globals,
-                  EncodedPiece& encoded);
-// Stores the codes and block scales of a span, which starts at the piece's element `first`.
+// The most adjacent pieces that are encoded together.
+inline constexpr int kMostPieces = 4;
+
+// Encodes `count` times kPiece values, which it may change. `format` gives the 4-bit or 8-bit type, and the
+// block.
+void encode_pieces(float* pieces, int count, const fourge_tensor& format, const RunGlobals& globals,
+                   EncodedPiece* encoded);
+// Stores the codes and block scales of a span, which starts at the piece's element `first`. A span of
+// whole scale tiles starts at one.
 FOURGE_INLINE void write_encoded(const EncodedPiece& encoded, int first, const fourge_tensor& t,
                                  const Span& span) {
   if (is_fp4(t.type)) {
@@ -37,13 +42,21 @@ FOURGE_INLINE void write_encoded(const EncodedPiece& encoded, int first, const f
   }
   if (!has_block_scales(t.type)) return;
   const SpanScales scales(t, span);
+  if (constexpr int kTileColumns = ScaleTile::kBlocks * kRun;
+      t.block == kRun && span.count % kTileColumns == 0) {
+    for (int run = 0; run < span.count / kRun; run += ScaleTile::kBlocks) {
+      memcpy(&scales[run], &encoded.run_scales[first / kRun + run], ScaleTile::kBlocks);
+    }
+    return;
+  }
   for (int run = 0; run < span.count / kRun; ++run) scales[run] = encoded.run_scales[first / kRun + run];
 }
 
 // Writes every `stride`-th block. It may change the piece.
 void encode_int8(Piece& piece, int count, float global, Int8Block* blocks, int64_t stride);
 
-// To a tensor of any quantized type, whose global scale is already there. It may change the piece.
-void quantize_piece(Piece& piece, const fourge_tensor& t, const Span& span);
+// To a tensor of any quantized type, whose global scale is already there. The span may cover up to
+// kMostPieces pieces, which it may change.
+void quantize_pieces(Piece* pieces, const fourge_tensor& t, const Span& span);
 
 }  // namespace fourge::cpu::FOURGE_ISA

@@ -124,7 +124,7 @@ void write_quantized(const fourge_output& out, const Tile& tile, TileValues& res
     }
     round_piece(out.rounding, results.of_token(first));
     EncodedPiece encoded;
-    encode_piece(results.of_token(first), out.tensor, globals, encoded);
+    encode_pieces(results.of_token(first), 1, out.tensor, globals, &encoded);
     for (int i = 0; i < tokens; ++i) {
       with_usual_count<Tile::kRows>(
           span_of(tile, first + i), [&](Span span) __attribute__((always_inline)) {

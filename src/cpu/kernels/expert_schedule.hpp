@@ -37,47 +37,47 @@ class SortedPairs {
   int experts_;
 };
 
-// A strip is the tiles that go down one expert's weights with the same tokens. A tile's batch is its expert.
+// Successive tiles go down one expert's weights with the same tokens. A tile's batch is its expert.
 class ExpertSchedule {
  public:
-  ExpertSchedule(const SortedPairs& pairs, int64_t columns, int token_group)
-      : pairs_(pairs), columns_(columns), token_group_(token_group) {
+  // The tiles that share an expert and tokens.
+  struct Strip {
+    int32_t expert, first_token, tokens;
+  };
+
+  // `strips` has room for one for each pair.
+  ExpertSchedule(const SortedPairs& pairs, int64_t columns, int token_group, Strip* strips)
+      : strips_(strips), columns_(columns), row_tiles_(ceil_div(columns, Tile::kRows)) {
     for (int expert = 0; expert < pairs.experts(); ++expert) {
-      const int64_t tokens = pairs.rows_of_expert(expert).count;
-      const int64_t strips = tokens == 0 ? 0 : ceil_div(tokens, tokens_per_tile(tokens, token_group));
-      first_strips_[expert + 1] = first_strips_[expert] + static_cast<int32_t>(strips);
+      const auto [first, count] = pairs.rows_of_expert(expert);
+      if (count == 0) continue;
+      const int64_t step = tokens_per_tile(count, token_group);
+      most_tokens_ = larger(most_tokens_, smaller(count, step));
+      for (int64_t done = 0; done < count; done += step) {
+        strips[strip_count_++] = {expert, static_cast<int32_t>(first + done),
+                                  static_cast<int32_t>(smaller(count - done, step))};
+      }
     }
   }
 
-  [[nodiscard]] int64_t tiles_per_strip() const { return ceil_div(columns_, Tile::kRows); }
-  [[nodiscard]] int64_t count() const { return first_strips_[pairs_.experts()] * tiles_per_strip(); }
+  [[nodiscard]] int64_t count() const { return strip_count_ * row_tiles_; }
+  [[nodiscard]] int64_t most_tokens_in_a_tile() const { return most_tokens_; }
 
   [[nodiscard]] Tile operator[](int64_t index) const {
-    const int64_t strip = index / tiles_per_strip();
-    const int expert = expert_with(strip);
-    const TokenRange rows = pairs_.rows_of_expert(expert);
-    const int64_t tile_tokens = tokens_per_tile(rows.count, token_group_);
-    const int64_t before = (strip - first_strips_[expert]) * tile_tokens;
-    const int64_t first_row = index % tiles_per_strip() * Tile::kRows;
-    return {expert, rows.first + before, first_row,
-            static_cast<int>(smaller(rows.count - before, tile_tokens)),
-            static_cast<int>(smaller<int64_t>(columns_ - first_row, Tile::kRows))};
+    const int64_t at = index / row_tiles_;
+    const int64_t first_row = index % row_tiles_ * Tile::kRows;
+    const auto rows = static_cast<int>(smaller<int64_t>(columns_ - first_row, Tile::kRows));
+    const Strip& strip = strips_[at];
+    const Strip& next = strips_[smaller(at + 1, strip_count_ - 1)];
+    return {strip.expert, strip.first_token, first_row, strip.tokens, rows, columns_, next.expert};
   }
 
  private:
-  // Not std::upper_bound, whose copy for one instruction set could be linked into another.
-  [[nodiscard]] int expert_with(int64_t strip) const {
-    int expert = 0;
-    for (int step = FOURGE_MOST_EXPERTS / 2; step > 0; step /= 2) {
-      if (expert + step < pairs_.experts() && first_strips_[expert + step] <= strip) expert += step;
-    }
-    return expert;
-  }
-
-  std::array<int32_t, FOURGE_MOST_EXPERTS + 1> first_strips_{};
-  const SortedPairs& pairs_;
+  const Strip* strips_;
   int64_t columns_;
-  int token_group_;
+  int64_t row_tiles_;
+  int64_t strip_count_ = 0;
+  int64_t most_tokens_ = 1;
 };
 
 }  // namespace fourge::cpu::FOURGE_ISA

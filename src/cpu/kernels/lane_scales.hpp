@@ -6,11 +6,15 @@
 
 namespace fourge::cpu::FOURGE_ISA {
 
-// Decoders take this many runs at a time: a cache line of each 4-bit row.
-inline constexpr int kChunkRuns = 8;
+// Decoders take this many runs at a time, which one word of scales covers.
+inline constexpr int kChunkRuns = ScaleTile::kBlocks;
 
 using ChunkScales = std::array<Floats, kChunkRuns>;
-using FourScales = std::array<Floats, ScaleTile::kBlocks>;
+
+// The first of the rows that a decoder reads, and of those whose weights and scales it prefetches.
+struct DecoderRows {
+  RowIndex own, weights_ahead, scales_ahead;
+};
 
 // Each lane's index-th byte, moved to start at bit `to`.
 FOURGE_INLINE Words byte_at(Words bytes, int index, int to) {
@@ -19,8 +23,8 @@ FOURGE_INLINE Words byte_at(Words bytes, int index, int to) {
 
 // Each lane's four scale bytes, times a power of two within 2^116 of 1. No fp32 subnormal arises,
 // which would be slow.
-FOURGE_INLINE FourScales scales_times(E4M3 /*type*/, Words bytes, Floats power) {
-  FourScales scales;
+FOURGE_INLINE ChunkScales scales_times(E4M3 /*type*/, Words bytes, Floats power) {
+  ChunkScales scales;
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) scales[i] = as_floats(byte_at(bytes, i, 20) + as_words(power * 0x1p-7F));
   // That is right for bytes from 0x08 to 0x7E, and nearly all are.
@@ -36,8 +40,8 @@ FOURGE_INLINE FourScales scales_times(E4M3 /*type*/, Words bytes, Floats power) 
   return scales;
 }
 
-FOURGE_INLINE FourScales scales_times(E8M0 /*type*/, Words bytes, Floats power) {
-  FourScales scales;
+FOURGE_INLINE ChunkScales scales_times(E8M0 /*type*/, Words bytes, Floats power) {
+  ChunkScales scales;
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
     const Words code = byte_at(bytes, i, 23);
@@ -55,8 +59,10 @@ class LaneScales {
  public:
   LaneScales() = default;
 
-  FOURGE_INLINE LaneScales(const fourge_tensor& w, int64_t batch, int64_t first_row)
-      : type_(w.type), block_(w.block) {
+  FOURGE_INLINE LaneScales(const fourge_tensor& w, const DecoderRows& rows)
+      : type_(w.type), block_shift_(w.block > kRun ? 1 : 0) {
+    const int64_t batch = rows.own.batch;
+    const int64_t first_row = rows.own.row;
     const auto row_of = [&](int lane) { return smaller(first_row + lane, w.rows - 1); };
     Floats global = broadcast(is_plain(w.type) ? 1 : global_scale(w, batch, first_row));
     if (!is_plain(w.type) && w.global_scope == FOURGE_PER_ROW) {
@@ -67,10 +73,14 @@ class LaneScales {
     row_factors_ = global / power_;
     if (!has_block_scales(w.type)) return;
 
-    const int64_t band_bytes = scale_tiles_per_row(w) * ScaleTile::kBytes;
+    // A band of 128 rows has its scales mixed, so these rows ask for their share of its bytes.
+    const int64_t share = rows.scales_ahead.row % ScaleTile::kRows;
+    ahead_ =
+        reinterpret_cast<uintptr_t>(row_scales(w, rows.scales_ahead.batch, rows.scales_ahead.row - share)) +
+        scale_tiles_per_row(w) * ScaleTile::kBlocks * share;
+
     const int64_t in_band = first_row % ScaleTile::kRows;
     const uint8_t* band = row_scales(w, batch, first_row - in_band);
-    next_band_ = reinterpret_cast<uintptr_t>(band) + band_bytes + band_bytes / ScaleTile::kRows * in_band;
     adjacent_ = first_row % 32 + kLanes <= 32;
     if (adjacent_) {
       word_ = in_band / 32;
@@ -83,21 +93,28 @@ class LaneScales {
 
   [[nodiscard]] FOURGE_INLINE Floats row_factors() const { return row_factors_; }
 
-  // `first_run` is a multiple of kChunkRuns. Runs past `runs` hold anything.
-  FOURGE_INLINE void decode(int64_t first_run, int runs, ChunkScales& scales) const {
-    if (type_ == FOURGE_NVFP4) return decode_as<E4M3, 1>(first_run, runs, scales);
-    if (is_fp8(type_)) {
-      for (Floats& scale : scales) scale = power_;
-      return;
-    }
-    if (block_ == kRun) return decode_as<E8M0, 1>(first_run, runs, scales);
-    decode_as<E8M0, 2>(first_run, runs, scales);
+  // The scale bytes of the chunk that starts at this run.
+  [[nodiscard]] FOURGE_INLINE Words read(uint64_t first_run) const {
+    const uint64_t block = first_run >> block_shift_;
+    const uint8_t* tile = base_ + block / ScaleTile::kBlocks * ScaleTile::kBytes;
+    const Words bytes = adjacent_ ? Simd::every_fourth_word(tile, word_) : gather(tile);
+    return block % ScaleTile::kBlocks == 0 ? bytes : bytes >> 16;
   }
 
-  // Asks for one run's share of the next 128 rows' block scales.
-  FOURGE_INLINE void prefetch(int64_t run) const {
-    if (run % (kCacheLine / kLanes) == 0)
-      prefetch_to_l2(next_band_ + (block_ == kRun ? run : run / 2) * kLanes);
+  // Runs past the row's end hold anything.
+  [[nodiscard]] FOURGE_INLINE ChunkScales decode(Words bytes) const {
+    if (type_ == FOURGE_NVFP4) return scales_times(E4M3{}, bytes, power_);
+    if (block_shift_ == 0) return scales_times(E8M0{}, bytes, power_);
+    const ChunkScales blocks = scales_times(E8M0{}, bytes, power_);
+    return {blocks[0], blocks[0], blocks[1], blocks[1]};
+  }
+
+  // For FP8, which has only a global scale.
+  [[nodiscard]] FOURGE_INLINE ChunkScales without_blocks() const { return {power_, power_, power_, power_}; }
+
+  // Asks for one chunk's share of the block scales ahead.
+  FOURGE_INLINE void prefetch(uint64_t first_run) const {
+    prefetch_to_l2(ahead_ + (first_run >> block_shift_) * kLanes);
   }
 
  private:
@@ -109,28 +126,13 @@ class LaneScales {
     return load<Words>(&words);
   }
 
-  template <class Scale, int kRunsPerBlock>
-  FOURGE_INLINE void decode_as(int64_t first_run, int runs, ChunkScales& scales) const {
-    constexpr int kRunsPerTile = ScaleTile::kBlocks * kRunsPerBlock;
-#pragma GCC unroll 2
-    for (int first = 0; first < kChunkRuns; first += kRunsPerTile) {
-      if (first >= runs) break;
-      const uint8_t* tile =
-          base_ + static_cast<uint64_t>(first_run + first) / kRunsPerTile * ScaleTile::kBytes;
-      const Words bytes = adjacent_ ? Simd::every_fourth_word(tile, word_) : gather(tile);
-      const FourScales four = scales_times(Scale{}, bytes, power_);
-#pragma GCC unroll 8
-      for (int run = 0; run < kRunsPerTile; ++run) scales[first + run] = four[run / kRunsPerBlock];
-    }
-  }
-
   Floats power_;
   Floats row_factors_;
   std::array<uint32_t, kLanes> offsets_{};  // of each row's scales from base_, unless they are adjacent
   const uint8_t* base_ = nullptr;
-  uintptr_t next_band_ = 0;
+  uintptr_t ahead_ = 0;
   fourge_type type_;
-  int block_;
+  int block_shift_;       // from runs to blocks
   uint32_t word_ = 0;     // which of the four words in a tile's 16-byte line belongs to these rows
   bool adjacent_ = true;  // whether the rows take that word of successive lines
 };

@@ -45,12 +45,13 @@ fourge_linear_args down_projection(const MoeCall& call) {
 // Offsets in the workspace, which starts with each pair's row. The second product's terms take the place
 // of the first's tokens and result.
 struct Layout {
-  size_t down_tokens, terms, up_tokens, hidden, end;
+  size_t strips, down_tokens, terms, up_tokens, hidden, end;
 
   explicit Layout(const MoeCall& call) {
     const auto after = [](size_t start, size_t bytes) { return round_up(start + bytes, kCacheLine); };
     const fourge_linear_args down = down_projection(call);
-    down_tokens = after(0, pair_count(call.routing) * sizeof(int32_t));
+    strips = after(0, pair_count(call.routing) * sizeof(int32_t));
+    down_tokens = after(strips, pair_count(call.routing) * sizeof(ExpertSchedule::Strip));
     terms = up_tokens = hidden = after(down_tokens, PackedTokens::bytes_for(down));
     end = after(terms, bytes_of(down.out.tensor));
     if (call.is_down_only()) return;
@@ -133,9 +134,10 @@ class Mixture {
       tokens.pack(source_of(pair, expert), {0, pairs_.row_of(pair)}, pairs_.rows_of_expert(expert));
     });
 
-    const ExpertSchedule schedule(pairs_, args.out.tensor.columns, tokens.group_size());
-    const int64_t cycles = tile_cycles(args, tokens, smaller<int64_t>(usual_count, Tile::kMaxTokens));
-    for_each_task(context_, {schedule.count(), cycles, schedule.tiles_per_strip()},
+    const ExpertSchedule schedule(pairs_, args.out.tensor.columns, tokens.group_size(),
+                                  static_cast<ExpertSchedule::Strip*>(at(layout_.strips)));
+    const int64_t cycles = tile_cycles(args, tokens, schedule.most_tokens_in_a_tile());
+    for_each_task(context_, {schedule.count(), cycles, cycles / tile_cycles(args, tokens, 1)},
                   [&](int64_t index) { compute_tile(args, tokens, schedule[index]); });
   }
 

@@ -57,8 +57,8 @@ class SpanScales {
 
 // A piece in a 4-bit or 8-bit format.
 struct alignas(64) EncodedPiece {
-  std::array<uint8_t, kPiece> codes;        // 4-bit codes take the first half
-  std::array<uint32_t, kLanes> run_scales;  // bytes, a lane each; a block of 32 has its scale twice
+  std::array<uint8_t, kPiece> codes;       // 4-bit codes take the first half
+  std::array<uint8_t, kLanes> run_scales;  // a block of 32 has its scale twice
 };
 
 void decode_fp4(const EncodedPiece& encoded, fourge_type format, float global, Piece& piece);

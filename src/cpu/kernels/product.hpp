@@ -40,7 +40,7 @@ template <class Arithmetic, size_t kCount, class Panel>
   accumulate(sums, totals);
 }
 
-// x . transpose(w) for a tile. A Decoder gives chunks of runs, and a factor for each row's sums.
+// x . transpose(w) for a tile. A Decoder gives runs, and a factor for each row's sums.
 template <class Decoder, class Arithmetic>
 class TileProduct {
  public:
@@ -52,7 +52,9 @@ class TileProduct {
     if (tokens_.runs() == 0 || tile_.rows == 0) return;
     const int vectors = ceil_div(tile_.rows, kLanes);
     for (int v = 0; v < kTileVectors; ++v) {
-      decoders_[v] = Decoder(w_, tile_.batch, tile_.first_row + int64_t{kLanes} * smaller(v, vectors - 1));
+      const int64_t row = tile_.first_row + int64_t{kLanes} * smaller(v, vectors - 1);
+      decoders_[v] = Decoder(
+          w_, {{tile_.batch, row}, tile_.ahead_of(row, Tile::kRows), tile_.ahead_of(row, ScaleTile::kRows)});
     }
     if (tokens_.few()) {
       for (int token = 0; token < tile_.tokens; token += Arithmetic::kUnbufferedTokens) {
@@ -78,30 +80,16 @@ class TileProduct {
 
   static_assert(kTileVectors % kVectors == 0 && kPanelRuns > 0);
 
-  // Calls body(run, its index in the row) for the runs from `begin` to `end`.
-  template <class Body>
-  static FOURGE_INLINE void for_each_run(const Decoder& decoder, int64_t begin, int64_t end,
-                                         const Body& body) {
-    for (int64_t first = begin; first < end; first += kChunkRuns) {
-      const int runs = static_cast<int>(smaller<int64_t>(end - first, kChunkRuns));
-      typename Decoder::Chunk chunk;
-      decoder.decode(first, runs, chunk);
-#pragma GCC unroll 1
-      for (int run = 0; run < runs; ++run) {
-        decoder.prefetch(first + run, Tile::kRows);
-        body(chunk[run], first + run);
-      }
-    }
-  }
-
   // With few tokens, weights go from the decoder straight into the sums.
   template <size_t kCount>
   [[gnu::noinline]] void multiply_unbuffered(int token, int vector) {
     const Token* tokens = tokens_.group<Token>(tile_.batch, tile_.first_token + token);
     Sums<kCount, 1> sums{};
-    for_each_run(decoders_[vector], 0, tokens_.runs(), [&](const auto& run, int64_t at) {
-      Arithmetic::multiply_once(run, tokens + at * kCount, sums);
-    });
+    const Decoder decoder = decoders_[vector];
+    decoder.template for_each_run<kCount <= Arithmetic::kShortBodyTokens>(
+        0, tokens_.runs(), [&](const auto& run, int64_t at) __attribute__((always_inline)) {
+          Arithmetic::multiply_once(run, tokens + at * kCount, sums);
+        });
     accumulate(sums, totals(token, vector));
   }
 
@@ -110,8 +98,8 @@ class TileProduct {
     for (int64_t begin = 0; begin < tokens_.runs(); begin += kPanelRuns) {
       const int64_t end = smaller(begin + kPanelRuns, tokens_.runs());
       for (int v = 0; v < kVectors; ++v) {
-        for_each_run(decoders_[first_vector + v], begin, end,
-                     [&](const auto& run, int64_t at) { Arithmetic::expand(run, panel[at - begin][v]); });
+        decoders_[first_vector + v].template for_each_run<false>(
+            begin, end, [&](const auto& run, int64_t at) { Arithmetic::expand(run, panel[at - begin][v]); });
       }
       for (int token = 0; token < tile_.tokens; token += Arithmetic::kTokens) {
         const Token* group = tokens_.group<Token>(tile_.batch, tile_.first_token + token);

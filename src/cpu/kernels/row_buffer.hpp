@@ -44,7 +44,13 @@ class RowBuffer {
   // Makes the row and quantizes it into `out`, first finding the row's global scale if it has its own.
   template <class Make>
   FOURGE_INLINE void quantize(const Make& make, const fourge_tensor& out, bool finds_scale) {
-    const auto write = [&](const Span& span, Piece& piece) { quantize_piece(piece, out, span); };
+    const auto write = [&](const Span& span, Piece& piece) {
+      const int earlier = keeps(span) ? span.column / kPiece % kMostPieces : 0;
+      const bool more_follow = keeps(span) && span.column + span.count < shape_.columns;
+      if (more_follow && earlier + 1 < kMostPieces) return;
+      const int columns = earlier * kPiece;
+      quantize_pieces(&piece - earlier, out, {batch_, row_, span.column - columns, span.count + columns});
+    };
     if (finds_scale) {
       out.global_scale[global_scale_index(out, batch_, row_)] =
           global_scale_for(out.type, fill(make, peak_for(out.type)));
@@ -58,6 +64,7 @@ class RowBuffer {
 
  private:
   static constexpr int64_t kColumns = 16384;
+  static_assert(kColumns % (kMostPieces * kPiece) == 0);
 
   std::array<Piece, kColumns / kPiece + 1> slots_;
   const fourge_tensor& shape_;

@@ -16,6 +16,15 @@ struct Tile {
 
   int64_t batch, first_token, first_row;
   int tokens, rows;
+  // For prefetching: successive tiles go down this many rows, and then down the same rows of next_batch.
+  int64_t strip_rows, next_batch;
+
+  // Where the tiles will be, `distance` rows on from `row`.
+  [[nodiscard]] FOURGE_INLINE RowIndex ahead_of(int64_t row, int distance) const {
+    const int64_t in_strip = narrow(row) % narrow(strip_rows);
+    if (in_strip + distance < strip_rows) return {batch, row + distance};
+    return {next_batch, row - in_strip + (in_strip + distance) % strip_rows};
+  }
 };
 
 // A value for each token and row of a tile. Entries past the tile's rows hold anything.
@@ -32,6 +41,7 @@ class GatedTiles : public std::array<Tile, 2> {
     const GateRows rows = gate_rows(gate, weight_rows, result.first_row);
     auto& [first, second] = static_cast<array&>(*this);
     first.first_row = smaller(rows.gate, rows.up);
+    if (gate.interleave > 0) first.strip_rows = second.strip_rows = weight_rows;
     if (gate.interleave > 0 && gate.interleave < Tile::kRows) {
       first.rows = smaller(2 * result.rows, Tile::kRows);
       second.rows = 2 * result.rows - first.rows;
@@ -71,9 +81,14 @@ class DenseSchedule {
   [[nodiscard]] Tile operator[](int64_t index) const {
     const int64_t first_row = index % row_tiles_ * Tile::kRows;
     const int64_t first_token = index / row_tiles_ % token_tiles_ * tile_tokens_;
-    return {index / row_tiles_ / token_tiles_, first_token, first_row,
+    const int64_t next_batch = (index / row_tiles_ + 1) / token_tiles_ % out_.batches;
+    return {index / row_tiles_ / token_tiles_,
+            first_token,
+            first_row,
             static_cast<int>(smaller(out_.rows - first_token, tile_tokens_)),
-            static_cast<int>(smaller<int64_t>(out_.columns - first_row, Tile::kRows))};
+            static_cast<int>(smaller<int64_t>(out_.columns - first_row, Tile::kRows)),
+            out_.columns,
+            next_batch};
   }
 
  private:

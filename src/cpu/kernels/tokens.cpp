@@ -60,7 +60,7 @@ void round_to_fp4(const fourge_tensor& format, const float* input_scale, float p
   const float global = format.type == FOURGE_NVFP4 ? token_scale<Nvfp4>(input_scale, peak)
                                                    : token_scale<Mxfp4>(input_scale, peak);
   EncodedPiece encoded;
-  encode_piece(piece.data(), format, RunGlobals(global), encoded);
+  encode_pieces(piece.data(), 1, format, RunGlobals(global), &encoded);
   decode_fp4(encoded, format.type, global, piece);
 }
 

@@ -31,6 +31,11 @@ struct Simd {
     return words_of(_mm512_maskz_loadu_epi32(static_cast<__mmask16>((1U << count) - 1), at));
   }
 
+  static FOURGE_INLINE Words load_halves(const void* low, const void* high) {
+    const auto half = [](const void* at) { return _mm256_loadu_si256(static_cast<const __m256i*>(at)); };
+    return words_of(_mm512_inserti64x4(_mm512_castsi256_si512(half(low)), half(high), 1));
+  }
+
   static FOURGE_INLINE Words load_high_halves(const void* at) {
     const __m512i halves = _mm512_castsi256_si512(_mm256_loadu_si256(static_cast<const __m256i*>(at)));
     return words_of(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, native(kLaneIndex << 16), halves));

@@ -10,6 +10,8 @@
 //   unzip_parts<odd>(a, b)       the even or the odd 128-bit parts of a followed by b
 //   any_top_bit(words)           whether any byte has its top bit set
 //   e2m1(words)                  the value of each lane's lowest nibble
+// and, if it has 16 lanes:
+//   load_halves(low, high)       half a vector from each place
 // and, if it converts fp16 (kHasFp16):
 //   fp16_values(words)           the value of each lane's low half
 // and, if it has a fast 8-bit product (kHasByteDot):
@@ -68,6 +70,13 @@ FOURGE_INLINE void prefetch_to_l2(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
 }
 
+FOURGE_INLINE std::array<uint8_t, kLanes> low_bytes(Words words) {
+  using Bytes [[gnu::vector_size(kLanes)]] = uint8_t;
+  using Halves [[gnu::vector_size(2 * kLanes)]] = uint16_t;  // GCC would narrow in one step lane by lane
+  return bit_cast<std::array<uint8_t, kLanes>>(
+      __builtin_convertvector(__builtin_convertvector(words, Halves), Bytes));
+}
+
 // Exchanges lanes 0 and 1, 2 and 3, and so on.
 FOURGE_INLINE Words swap_pairs(Words words) {
   using Pairs [[gnu::vector_size(sizeof(Words))]] = uint64_t;
@@ -75,30 +84,54 @@ FOURGE_INLINE Words swap_pairs(Words words) {
   return bit_cast<Words>(pairs << 32 | pairs >> 32);
 }
 
-using Square = std::array<Words, kLanes>;
-
 // Two rounds transpose the words within 128-bit parts, and the rest transpose the parts.
-FOURGE_INLINE void transpose(Square& square) {
+template <size_t kCount>
+FOURGE_INLINE void transpose(std::array<Words, kCount>& vectors) {
 #pragma GCC unroll 2
   for (int round = 0; round < 2; ++round) {
-    const Square before = square;
+    const auto before = vectors;
 #pragma GCC unroll 8
-    for (int i = 0; i < kLanes; i += 2) {
-      const int from = i / 4 * 4 + i % 4 / 2;
-      square[i] = Simd::zip_words<false>(before[from], before[from + 2]);
-      square[i + 1] = Simd::zip_words<true>(before[from], before[from + 2]);
+    for (size_t i = 0; i < kCount; i += 2) {
+      const size_t from = i / 4 * 4 + i % 4 / 2;
+      vectors[i] = Simd::zip_words<false>(before[from], before[from + 2]);
+      vectors[i + 1] = Simd::zip_words<true>(before[from], before[from + 2]);
     }
   }
 #pragma GCC unroll 2
-  for (int parts = 1; parts < kLanes / 4; parts *= 2) {
-    const Square before = square;
+  for (size_t parts = 1; parts < kCount / 4; parts *= 2) {
+    const auto before = vectors;
 #pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      const int from = i / 4 * 8 + i % 4;
-      square[i] = Simd::unzip_parts<false>(before[from], before[from + 4]);
-      square[i + kLanes / 2] = Simd::unzip_parts<true>(before[from], before[from + 4]);
+    for (size_t i = 0; i < kCount / 2; ++i) {
+      const size_t from = i / 4 * 8 + i % 4;
+      vectors[i] = Simd::unzip_parts<false>(before[from], before[from + 4]);
+      vectors[i + kCount / 2] = Simd::unzip_parts<true>(before[from], before[from + 4]);
     }
   }
+}
+
+// The first kCount words of kLanes rows, with a row in each lane. kCount is half or a multiple of kLanes.
+template <int kCount, class Set = Simd>
+FOURGE_INLINE std::array<Words, kCount> load_columns(const void* first_row, int64_t row_bytes) {
+  const auto row = [&](int lane) { return static_cast<const uint8_t*>(first_row) + lane * row_bytes; };
+  std::array<Words, kCount> columns;
+  if constexpr (kCount < kLanes) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount; ++i)
+      columns[i] = Set::load_halves(row(i + i / 4 * 4), row(i + i / 4 * 4 + 4));
+    transpose(columns);
+  } else {
+#pragma GCC unroll 4
+    for (int first = 0; first < kCount; first += kLanes) {
+      std::array<Words, kLanes> square;
+#pragma GCC unroll 16
+      for (int lane = 0; lane < kLanes; ++lane)
+        square[lane] = load<Words>(row(lane) + first * sizeof(uint32_t));
+      transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) columns[first + i] = square[i];
+    }
+  }
+  return columns;
 }
 
 }  // namespace fourge::cpu::FOURGE_ISA

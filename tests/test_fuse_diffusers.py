@@ -1,6 +1,9 @@
+import copy
+
 import pytest
 import torch
 
+from fourge.conversion import unfuse
 from fused_calls import convert_both_ways, norms_and_products
 from twins import exact_bound, relative_error
 
@@ -63,6 +66,25 @@ def test_each_kind_of_feed_forward_is_fused(device, activation):
     report, twin = convert_both_ways(model)
     assert report.fused == {"": None}
     assert relative_error(model(x), twin(x)) < 2 * exact_bound(device)
+
+
+def negate(module, args, result):
+    return -result
+
+
+@pytest.mark.parametrize("hooked", [None, "proj_mlp", "act_mlp"])
+@torch.no_grad()
+def test_the_single_blocks_mlp_writes_beside_its_attention(device, hooked):
+    model, inputs = with_inputs(flux, device)
+    report, twin = convert_both_ways(model)
+    assert "single_transformer_blocks.0.proj_mlp" in report.fused
+    for each in (model, twin) if hooked else ():
+        each.single_transformer_blocks[0].get_submodule(hooked).register_forward_hook(negate)
+    expected = twin(**inputs).sample
+    assert relative_error(copy.deepcopy(model)(**inputs).sample, expected) < 4 * exact_bound(device)
+    unfuse(model)
+    assert [type(part) for part in model.modules()] == [type(part) for part in twin.modules()]
+    assert torch.equal(model(**inputs).sample, expected)
 
 
 @torch.no_grad()

@@ -51,9 +51,11 @@ def _attention_class(base: type[nn.Module]) -> type[nn.Module]:
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         groups: list[_Group] = self._joined_projections
+        # diffusers' own processors take slices, as they do after its `fuse_projections`.
+        takes_slices = type(self.__dict__.get("processor")).__module__.startswith("diffusers.")
         for group in groups:
             if group.can_share():
-                group.whole.share()
+                group.whole.share(contiguous=not takes_slices)
         try:
             return base.forward(self, *args, **kwargs)
         finally:

@@ -1,4 +1,4 @@
-"""Compiles a block's own forward pass again, with its norms and MLPs called together.
+"""Compiles a block's own forward pass again, with some of its calls made one.
 
 A copy written here would differ from the installed model's with every release of its package.
 """
@@ -7,10 +7,13 @@ import ast
 import functools
 import inspect
 import linecache
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
+from typing import TypeVar
 
 from fourge.conversion.norm_sites import Site, rewrite
+
+T = TypeVar("T")
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -44,9 +47,10 @@ def _with_code(function: FunctionType, code: CodeType) -> FunctionType | None:
     return copy
 
 
-@functools.cache
-def fused_forward(forward: object, mlps: frozenset[str]) -> tuple[FunctionType, list[Site]] | None:
-    """None if there is nothing to fuse, or no source that is certainly this function's."""
+def rewritten(
+    forward: object, change: Callable[[ast.FunctionDef], list[T]]
+) -> tuple[FunctionType, list[T]] | None:
+    """None if `change` finds no site, or there is no source that is certainly this function's."""
     if not isinstance(forward, FunctionType) or not isinstance(
         plain := inspect.unwrap(forward), FunctionType
     ):
@@ -67,7 +71,12 @@ def fused_forward(forward: object, mlps: frozenset[str]) -> tuple[FunctionType, 
         ),
         None,
     )
-    sites = rewrite(definition, mlps) if definition else []
+    sites = change(definition) if definition else []
     code = _compiled(tree, original) if sites else None
     function = _with_code(forward, code) if code and code.co_freevars == original.co_freevars else None
     return (function, sites) if function else None
+
+
+@functools.cache
+def fused_forward(forward: object, mlps: frozenset[str]) -> tuple[FunctionType, list[Site]] | None:
+    return rewritten(forward, functools.partial(rewrite, mlps=mlps))

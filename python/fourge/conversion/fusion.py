@@ -13,6 +13,7 @@ from fourge.conversion.fused_mlp import FusedMlp, FusedNorm, all_modules_are_wat
 from fourge.conversion.module_index import ModuleIndex, as_patterns
 from fourge.conversion.patterns import MlpPattern, match_mlp, match_norm
 from fourge.conversion.report import FusionReport
+from fourge.conversion.side_layer import fuse_side_layer, unfuse_side_layer
 from fourge.nn import MLP, GatedMLP, Linear
 from fourge.nn.joined import JoinedPart, JoinedRows, can_join
 
@@ -143,7 +144,11 @@ def fuse(model: nn.Module, only: str | Iterable[str] | None = None, *, norms: bo
         for mlp, norm in _fuse_norms(block, kept | children if norms else kept).items():
             if mlp in children:
                 report.fused[prefix + mlp] = prefix + norm
-    report.joined = [name for name, module in reversed(_chosen(model, only)) if join_projections(module)]
+    for name, module in reversed(_chosen(model, only)):
+        if join_projections(module):
+            report.joined.append(name)
+        elif layer := fuse_side_layer(module):
+            report.fused[f"{name}.{layer}".lstrip(".")] = None
     return report
 
 
@@ -151,6 +156,7 @@ def unfuse(model: nn.Module, only: str | Iterable[str] | None = None) -> None:
     """Gives MLPs, norms and attention their own forward passes back, over the same quantized weights."""
     for _, mlp in _chosen(model, only):
         separate_projections(mlp)
+        unfuse_side_layer(mlp)
         if form := _fused_form(mlp):
             if len(form.first) == 2:
                 for layer in form.first:

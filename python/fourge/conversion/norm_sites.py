@@ -32,14 +32,14 @@ class Site:
     mlp: str
 
 
-def _child_call(node: ast.AST) -> tuple[str, ast.expr] | None:
+def child_call(node: ast.AST) -> tuple[str, ast.expr] | None:
     match node:
         case ast.Call(ast.Attribute(ast.Name("self"), child), [argument], []):
             return None if isinstance(argument, ast.Starred) else (child, argument)
     return None
 
 
-def _mentions(node: ast.AST, name: str) -> list[ast.Name]:
+def mentions(node: ast.AST, name: str) -> list[ast.Name]:
     return [found for found in ast.walk(node) if isinstance(found, ast.Name) and found.id == name]
 
 
@@ -67,17 +67,17 @@ class _Rewriter:
         if _overwrites(statement, name):
             return True
         for later in following:
-            if mentions := _mentions(later, name):
-                return _overwrites(later, name) and len(mentions) == 1
+            if found := mentions(later, name):
+                return _overwrites(later, name) and len(found) == 1
         last_line = statement.end_lineno or statement.lineno
-        return all(mention.lineno <= last_line for mention in _mentions(self._function, name))
+        return all(mention.lineno <= last_line for mention in mentions(self._function, name))
 
     def _mlp_call(self, statement: ast.stmt) -> ast.Call | None:
         """The MLP's call, if the rest of the statement is plain arithmetic."""
         match statement:
             case ast.Assign([ast.Name()], value) | ast.Return(ast.expr() as value):
                 for node in ast.walk(value):
-                    called = _child_call(node)
+                    called = child_call(node)
                     if isinstance(node, ast.Call) and called and called[0] in self._mlps:
                         return node if _is_plain(value, but=node) else None
         return None
@@ -104,12 +104,12 @@ class _Rewriter:
                 ast.BinOp(normed, ast.Mult(), ast.BinOp(ast.Constant(1), ast.Add(), scale)), ast.Add(), shift
             ):
                 value, modulation = defined(normed), [scale, shift]
-        norm, mlp = _child_call(value), _child_call(call)
+        norm, mlp = child_call(value), child_call(call)
         if norm is None or mlp is None or not all(map(_is_plain, [norm[1], *modulation])):
             return None
         for name in dropped:
-            reads = [found for found in _mentions(body[end], name) if isinstance(found.ctx, ast.Load)]
-            if len(reads) > len(_mentions(call, name)) or any(_mentions(part, name) for part in modulation):
+            reads = [found for found in mentions(body[end], name) if isinstance(found.ctx, ast.Load)]
+            if len(reads) > len(mentions(call, name)) or any(mentions(part, name) for part in modulation):
                 return None
             if not self._is_unread_after(name, body[end], body[end + 1 :]):
                 return None
@@ -128,9 +128,14 @@ class _Rewriter:
                 yield site
 
 
+def has_indirect_reads(function: ast.FunctionDef) -> bool:
+    return any(
+        isinstance(node, _CLOSURES) or (isinstance(node, ast.Name) and node.id in _INDIRECT_NAMES)
+        for statement in function.body
+        for node in ast.walk(statement)
+    )
+
+
 def rewrite(function: ast.FunctionDef, mlps: frozenset[str]) -> list[Site]:
     """Changes each site of these MLPs in place."""
-    for node in (node for statement in function.body for node in ast.walk(statement)):
-        if isinstance(node, _CLOSURES) or (isinstance(node, ast.Name) and node.id in _INDIRECT_NAMES):
-            return []
-    return list(_Rewriter(function, mlps).sites(function.body))
+    return [] if has_indirect_reads(function) else list(_Rewriter(function, mlps).sites(function.body))

@@ -27,6 +27,11 @@ def _activations(v: str) -> Iterator[tuple[str, str]]:
     yield "relu2", apply("square", apply("relu", v))
 
 
+def match_activation(module: nn.Module) -> str | None:
+    computed = expression(module)
+    return next((name for name, activated in _activations("x") if activated == computed), None)
+
+
 def _gates(gate: str, up: str, up_first: bool = False) -> Iterator[tuple[Activation, str]]:
     for name, activated in _activations(gate):
         yield Activation(name, gated=True, up_first=up_first), apply("mul", activated, up)

@@ -44,8 +44,8 @@ class JoinedRows(QuantizedModule):
         super().__init__(qweight, layers[0].dtype)
         self.register_parameter("bias", as_bias(bias))
         self.sizes = tuple(layer.out_features for layer in layers)
-        # For each thread that is between `share` and `stop_sharing`: the input, and the unclaimed results.
-        self._shared: dict[int, list[Tensor | None]] = {}
+        # For each thread that shares: its `contiguous`, and the unclaimed results followed by their input.
+        self._shared: dict[int, tuple[bool, list[Tensor | None]]] = {}
         self.train(layers[0].training)
         for index, layer in enumerate(layers):
             one_scale = layer.qweight.global_scale.dim() == 0
@@ -58,15 +58,18 @@ class JoinedRows(QuantizedModule):
                 _whole=self, _index=index, _start=sum(self.sizes[:index]), _one_scale=one_scale
             )
 
-    def share(self) -> None:
-        """From now on the first part to be called computes them all, and the others take their results."""
-        self._shared[_caller()] = []
+    def share(self, contiguous: bool) -> None:
+        """From now on the first part to be called computes them all, and the others take their results.
+
+        Some code takes views that a slice of columns would refuse, and needs them `contiguous`.
+        """
+        self._shared[_caller()] = contiguous, []
 
     def stop_sharing(self) -> None:
         self._shared.pop(_caller(), None)
 
     def shared_result(self, part: "JoinedPart", x: Tensor) -> Tensor | None:
-        shared = self._shared.get(_caller())
+        contiguous, shared = self._shared.get(_caller(), (False, None))
         if shared is None:
             return None
         if not shared:
@@ -79,8 +82,7 @@ class JoinedRows(QuantizedModule):
         if shared[-1] is not x or result is None:
             return None
         shared[part._index] = None
-        # Models take views that a slice would refuse. One token needs no copy, and a compiler fuses it away.
-        return result.contiguous()
+        return result.contiguous() if contiguous else result
 
     def part_layer(self, index: int, one_scale: bool) -> Linear:
         """A copy of one part's rows."""

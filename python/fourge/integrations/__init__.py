@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def _is_transformers(request: Request) -> bool:
         return True
     if not request.config.keys() & {"model_type", "_class_name"}:
         raise ValueError(
-            f"{request.checkpoint.path}: no configuration says which model this is; give config or model_class"
+            f"{request.checkpoint.path}: nothing says which model this is; give config or model_class"
         )
     return "_class_name" not in request.config
 

@@ -67,7 +67,7 @@ def _inferred_config(request: Request, model_class: Any, state: dict[str, Tensor
         return dict(model_class.load_config(repository, subfolder=rules.get("default_subfolder"), **hub))
     except OSError as error:
         raise OSError(
-            f"{request.checkpoint.path}: has no configuration, and that of {repository} cannot be read; give config"
+            f"{request.checkpoint.path}: has no configuration, nor can {repository}'s be read; give config"
         ) from error
 
 

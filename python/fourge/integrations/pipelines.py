@@ -46,6 +46,6 @@ def load_pipeline(
             (model for part, model in models.items() if part.startswith(_DENOISERS)), models[chosen[0]]
         ).dtype  # type: ignore[assignment]
     pipeline = DiffusionPipeline.from_pretrained(
-        folder, torch_dtype=dtype, use_safetensors=True, **models, **options
+        folder, dtype=dtype, use_safetensors=True, **models, **options
     )
     return pipeline.to(device)

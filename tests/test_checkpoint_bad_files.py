@@ -48,10 +48,16 @@ BAD_TENSORS = {
     "negative scale": (compressed("a", with_scale(0xB8)), r"'a\.weight_scale'.*negative"),
     "NaN exponent": (compressed("a", with_scale(255, "mxfp4")), r"'a\.weight_scale'.*NaN"),
     "NaN global scale": (modelopt("a", ones(g=torch.nan)), r"'a\.weight_scale_2'.*nan"),
-    "zero divisor": (compressed("a", ones(), weight_global_scale=[0.0]), r"'a\.weight_global_scale'.*reciprocal"),
+    "zero divisor": (
+        compressed("a", ones(), weight_global_scale=[0.0]),
+        r"'a\.weight_global_scale'.*reciprocal",
+    ),
     "NaN input scale": (modelopt("a", ones(), input_scale=torch.nan), r"'a\.input_scale'.*finite"),
     "NaN smoothing": (modelopt("a", ones(), pre_quant_scale=[torch.nan] * 64), r"'a\.pre_quant_scale'.*NaN"),
-    "NaN FP8 scale": ({"a.weight": FP8, "a.weight_scale": torch.tensor(torch.nan)}, r"'a\.weight_scale'.*nan"),
+    "NaN FP8 scale": (
+        {"a.weight": FP8, "a.weight_scale": torch.tensor(torch.nan)},
+        r"'a\.weight_scale'.*nan",
+    ),
     "NaN block": ({"a.weight": FP8, "a.scale": torch.tensor([[255]]).byte().view(E8M0)}, r"'a\.scale'.*NaN"),
     "no block scales": (without(NV, "a.weight_scale"), r"'a\.weight'.*scale is missing"),
     "no global scale": (without(NV, "a.weight_scale_2"), r"'a\.weight_scale_2', which is missing"),
@@ -62,17 +68,32 @@ BAD_TENSORS = {
     "no divisor": (without(CT, "a.weight_global_scale"), r"'a\.weight_global_scale', which is missing"),
     "no packed codes": (CT | {"b.weight_scale": CT["a.weight_scale"]}, r"'b\.weight_scale'.*missing"),
     "no exponents": ({"p_blocks": MX.codes.view(2, 64, 2, 16)}, r"'p_scales', which is missing"),
-    "too few scales": (modelopt("a", ones(), weight_scale=ones(63, 64).typed_scales), r"'a\.weight_scale'.*disagrees"),
-    "transposed scales": (compressed("a", ones(), weight_scale=ones().typed_scales.T), r"'a\.weight_scale'.*disagrees"),
-    "too few exponents": ({"p_blocks": MX.codes.view(2, 64, 2, 16), "p_scales": MX.scales[:1]}, "'p_scales'.*disagrees"),
+    "too few scales": (
+        modelopt("a", ones(), weight_scale=ones(63, 64).typed_scales),
+        r"'a\.weight_scale'.*disagrees",
+    ),
+    "transposed scales": (
+        compressed("a", ones(), weight_scale=ones().typed_scales.T),
+        r"'a\.weight_scale'.*disagrees",
+    ),
+    "too few exponents": (
+        {"p_blocks": MX.codes.view(2, 64, 2, 16), "p_scales": MX.scales[:1]},
+        "'p_scales'.*disagrees",
+    ),
     "two global scales": (modelopt("a", ones(), weight_scale_2=[1.0, 2.0]), r"'a\.weight_scale_2'.*shape"),
     "short smoothing": (modelopt("a", ones(), pre_quant_scale=[1.0] * 32), r"'a\.pre_quant_scale'.*\[64\]"),
     "low-rank branch": (modelopt("a", ones(), svdquant_lora_a=FP8), r"'a\.svdquant_lora_a'.*NVFP4_SVD"),
-    "integers": (compressed("a", ones(), weight_packed=torch.ones(64, 8).int()), r"'a\.weight_packed'.*not supported"),
+    "integers": (
+        compressed("a", ones(), weight_packed=torch.ones(64, 8).int()),
+        r"'a\.weight_packed'.*not supported",
+    ),
     "GPTQ": ({"a.qweight": torch.ones(8, 64).int()}, r"'a\.qweight'.*not supported"),
     "two versions": (CT | {"a.weight": torch.ones(64, 64)}, r"two versions of 'a\.weight'"),
-    "another mark": (comfyui("a", ones(), comfy_quant=comfy_mark(format="int8")), "'a'.*'int8'.*not supported"),
-}  # fmt: skip
+    "another mark": (
+        comfyui("a", ones(), comfy_quant=comfy_mark(format="int8")),
+        "'a'.*'int8'.*not supported",
+    ),
+}
 
 
 @pytest.mark.parametrize("case", BAD_TENSORS)

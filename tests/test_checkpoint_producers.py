@@ -7,20 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-import checkpoint_models
 import tiny_models
 from checkpoint_files import E4M3, E8M0, gguf_blocks, random_fp4, write
+from checkpoint_readers import assert_compressors_agree, assert_same_bytes, assert_values
 from fourge.checkpoints import load_weights, open_checkpoint
-
-BF16_ROUNDING = 2**-7  # of a scale, and then of the product
-
-
-def assert_same_bytes(ours, theirs):
-    assert torch.equal(ours.view(torch.uint8).flatten(), theirs.contiguous().view(torch.uint8).flatten())
-
-
-def assert_values(q, theirs, rtol=1e-6):
-    torch.testing.assert_close(q.dequantize(), theirs.float(), rtol=rtol, atol=0)
+from tiny_moe_models import moe_model
 
 
 def error(values, original):
@@ -79,16 +70,17 @@ def test_modelopt_exports(tmp_path, modelopt, recipe, format, precision):
         assert_values(q, kind(q.shape, torch.float32, codes).dequantize(torch.float32, **parts))
 
 
-@pytest.mark.parametrize("make", ["qwen3_moe", "mixtral", "gpt_oss", "llama4"])
-def test_modelopt_exports_experts(tmp_path, modelopt, make):
-    model = getattr(checkpoint_models, make)()
+@pytest.mark.parametrize("family", ["Qwen3Moe", "Mixtral", "GptOss", "Llama4Text"])
+def test_modelopt_exports_experts(tmp_path, modelopt, family):
+    model = moe_model(family)
     original, _ = export_with_modelopt(modelopt, model, "NVFP4_DEFAULT_CFG", tmp_path)
     (experts, _) = open_checkpoint(tmp_path).experts.values()
-    assert experts.interleave == (1 if make == "gpt_oss" else None)
+    assert experts.interleave == (1 if family == "GptOss" else None)
     for name, weight in zip(("gate_up_proj", "down_proj"), experts.read(), strict=False):
         (expected,) = (w for key, w in original.items() if ".0." in key and key.endswith(f"experts.{name}"))
         assert (
-            error(weight.value.dequantize(), expected.mT if make in ("gpt_oss", "llama4") else expected) < 0.1
+            error(weight.value.dequantize(), expected.mT if family in ("GptOss", "Llama4Text") else expected)
+            < 0.1
         )
 
 
@@ -111,44 +103,14 @@ def test_modelopt_single_files_do_not_pass_for_comfyuis(tmp_path, modelopt, swiz
     assert_values(q, theirs.dequantize(torch.float32, scale=scales, double_scale=g, block_sizes={-1: 16}))
 
 
-def assert_matches_compressor(q, parts, scheme):
-    from compressed_tensors.compressors import BaseCompressor
-
-    assert_same_bytes(q.codes, parts.get("weight_packed", parts.get("weight")))
-    if q.block:
-        assert_same_bytes(q.linear_scales(), parts["weight_scale"])
-    compressor = BaseCompressor.get_value_from_registry(scheme.format)
-    assert_values(q, compressor.decompress(parts, scheme)["weight"], BF16_ROUNDING)
-
-
-def parts_of(raw, name):
-    stem = name.removesuffix("weight")
-    return {key.removeprefix(stem): tensor for key, tensor in raw.items() if key.startswith(stem + "weight")}
-
-
-def assert_compressors_agree(folder, count):
-    """The compressed-tensors package and we read the same from a folder."""
-    from compressed_tensors.quantization import QuantizationConfig
-
-    raw = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
-    checkpoint = open_checkpoint(folder)
-    assert (checkpoint.dialect, checkpoint.suspects) == ("compressed-tensors", [])
-    (scheme,) = QuantizationConfig.model_validate(
-        checkpoint.config["quantization_config"]
-    ).config_groups.values()
-    quantized = [entry for entry in checkpoint.entries.values() if entry.format]
-    assert len(quantized) == count
-    for entry in quantized:
-        assert_matches_compressor(entry.read().value, parts_of(raw, entry.name), scheme)
-
-
 @pytest.mark.parametrize("preset", ["NVFP4A16", "MXFP4A16", "MXFP8", "FP8_DYNAMIC"])
 def test_llmcompressor(tmp_path, preset):
     llmcompressor = pytest.importorskip("llmcompressor")
-    source = checkpoint_models.saved(checkpoint_models.qwen3_moe().bfloat16(), tmp_path / "source")
+    source = tmp_path / "source"
+    moe_model("Qwen3Moe").bfloat16().save_pretrained(source, max_shard_size="100KB")
     ignore = ["lm_head", "model.embed_tokens", r"re:.*\.gate$"]
     llmcompressor.model_free_ptq(source, tmp_path / "out", preset, ignore=ignore, max_workers=1, device="cpu")
-    assert_compressors_agree(tmp_path / "out", 2 * (4 + 4 * 3))
+    assert_compressors_agree(tmp_path / "out", 2 * (4 + 8 * 3))
 
 
 @pytest.mark.parametrize("preset", ["NVFP4", "MXFP4A16"])

@@ -2,7 +2,7 @@
 
 from fourge import nn
 from fourge._library import native as _native
-from fourge.checkpoints import load_weights
+from fourge.checkpoints import load_weights, save_pretrained
 from fourge.conversion import ConversionReport, convert
 from fourge.experts import moe, moe_down, route
 from fourge.functional import gated_linear, linear
@@ -44,5 +44,6 @@ __all__ = [
     "quantize",
     "rms_norm",
     "route",
+    "save_pretrained",
     "stack",
 ]

@@ -13,5 +13,15 @@ gate_up, down, gate_up_bias, down_bias = experts.read(range(0, 16), "cuda")
 from fourge.checkpoints.checkpoint import Checkpoint, load_weights, open_checkpoint
 from fourge.checkpoints.entry import Entry, Weight
 from fourge.checkpoints.experts import Experts, ExpertWeights
+from fourge.checkpoints.saving import save_pretrained
 
-__all__ = ["Checkpoint", "Entry", "ExpertWeights", "Experts", "Weight", "load_weights", "open_checkpoint"]
+__all__ = [
+    "Checkpoint",
+    "Entry",
+    "ExpertWeights",
+    "Experts",
+    "Weight",
+    "load_weights",
+    "open_checkpoint",
+    "save_pretrained",
+]

@@ -3,13 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 from fourge.checkpoints.stored import json_object
-
-T = TypeVar("T")
 
 # What transformers and diffusers call their weights.
 STEMS = ("model", "diffusion_pytorch_model")
@@ -18,6 +15,8 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 CONFIGURATIONS = ("config.json", "hf_quant_config.json")
 
 _STANDARD_NAMES = [stem + end for stem in STEMS for end in (".safetensors", ".safetensors.index.json")]
+_OTHER_WEIGHTS = (".index.json", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".npz", ".nemo")
+_NO_SIDE_FILES = (*WEIGHT_SUFFIXES, *PICKLE_SUFFIXES, *_OTHER_WEIGHTS)
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5,6})-of-(?P<count>\d{5,6})(?P<suffix>\.\w+)")
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<inside>\w.*))?")
 _NEVER_UNPICKLED = "pickled weights can run code, so they are never read; convert them to safetensors"
@@ -50,29 +49,28 @@ def _only_checkpoint(names: list[str], where: object) -> list[str]:
     raise FileNotFoundError(f"{where}: has no safetensors or GGUF file")
 
 
-def _download(name: re.Match[str], subfolder: str, options: dict[str, Any]) -> Path:
-    """Only the one checkpoint: a repository may hold many versions of a model."""
+def _ask_hub(name: re.Match[str], request: str, **arguments: Any) -> Any:
     try:
-        import huggingface_hub as hub
+        import huggingface_hub
     except ImportError:
         raise FileNotFoundError(
             f"{name[0]}: is no file or folder; for hub names, install fourge[hub]"
         ) from None
-    repository, inside = name["repository"], PurePosixPath(name["inside"] or "", subfolder)
-    folder = inside.parent if inside.suffix in WEIGHT_SUFFIXES else inside
+    try:
+        return getattr(huggingface_hub, request)(name["repository"], **arguments)
+    except Exception as error:  # the hub's client raises those of its HTTP library too
+        reason = str(error).strip().partition("\n")[0]
+        raise OSError(f"{name[0]}: is no file or folder, and the hub did not give it: {reason}") from error
 
-    def ask(request: Callable[..., T], **arguments: Any) -> T:
-        try:
-            return request(repository, **arguments)
-        except Exception as error:  # the hub's client raises those of its HTTP library too
-            reason = str(error).strip().partition("\n")[0]
-            raise OSError(
-                f"{name[0]}: is no file or folder, and the hub did not give it: {reason}"
-            ) from error
+
+def _download(name: re.Match[str], subfolder: str, options: dict[str, Any]) -> Path:
+    """Only the one checkpoint: a repository may hold many versions of a model."""
+    inside = PurePosixPath(name["inside"] or "", subfolder)
+    folder = inside.parent if inside.suffix in WEIGHT_SUFFIXES else inside
 
     def fetch(*patterns: str) -> Path:
         allowed = [str(glob.escape(str(folder)) / PurePosixPath(pattern)) for pattern in patterns]
-        return Path(ask(hub.snapshot_download, allow_patterns=allowed, **options), inside)
+        return Path(_ask_hub(name, "snapshot_download", allow_patterns=allowed, **options), inside)
 
     if inside != folder:
         configurations = CONFIGURATIONS if is_standard(inside.name) else ()
@@ -85,7 +83,9 @@ def _download(name: re.Match[str], subfolder: str, options: dict[str, Any]) -> P
         return fetch(*map(glob.escape, shards)) if shards else local
     if options["local_files_only"]:
         return local
-    files = map(PurePosixPath, ask(hub.list_repo_files, revision=options["revision"], token=options["token"]))
+    files = map(
+        PurePosixPath, _ask_hub(name, "list_repo_files", revision=options["revision"], token=options["token"])
+    )
     return fetch(*map(glob.escape, _only_checkpoint([f.name for f in files if f.parent == inside], name[0])))
 
 
@@ -148,3 +148,17 @@ def weight_files(path: Path) -> tuple[list[Path], dict[str, Path]]:
     if not path.is_file():
         raise ValueError(f"{path}: is not a regular file")
     return _all_shards(path) if path.suffix == ".gguf" else [path], {}
+
+
+def side_files(name: str, path: Path) -> list[Path]:
+    """The tokenizer, licence and other files that lie beside the weights which `locate` found at `path`."""
+    folder = path if path.is_dir() else path.parent
+    if not Path(name).expanduser().exists() and (hub_name := _HUB_NAME.fullmatch(name)):
+        inside = PurePosixPath(hub_name["inside"] or "")
+        inside = PurePosixPath(glob.escape(str(inside if path.is_dir() else inside.parent)))
+        unwanted = [str(inside / "*/*"), *(f"*{suffix}" for suffix in _NO_SIDE_FILES)]
+        _ask_hub(hub_name, "snapshot_download", allow_patterns=[str(inside / "*")], ignore_patterns=unwanted)
+    files = (file for file in sorted(folder.iterdir()) if file.is_file() and file.name not in CONFIGURATIONS)
+    return [
+        file for file in files if not file.name.startswith(".") and not file.name.endswith(_NO_SIDE_FILES)
+    ]

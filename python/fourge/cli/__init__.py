@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fourge.cli import bench, generate
+from fourge.cli import bench, generate, inspect, quantize
 from fourge.cli.errors import CommandError
 
 app = typer.Typer(
@@ -14,6 +14,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate.generate)
+app.command()(quantize.quantize)
+app.command()(inspect.inspect)
 app.command()(bench.bench)
 
 

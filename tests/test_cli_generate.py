@@ -5,10 +5,12 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import fourge
 import tiny_models
 from command_line import run_fourge
+from pretrained_files import Saved
 
 
 def saved(folder, model, chat_template=None):
@@ -40,6 +42,22 @@ def test_answers_through_the_chat_template(device, capsys, tmp_path, precision):
     assert out == printable(tokenizer.decode(answer[0, -12:])) + "\n"
     assert re.search(rf"12 tokens at [\d.]+ tokens/s on {device}, in {precision}", err)
     assert report.memory_summary() in err
+
+
+def test_runs_a_quantized_checkpoint_in_its_own_precision(device, capsys, tmp_path):
+    folder = Saved(tiny_models.llama(), tmp_path).write()
+    tiny_models.byte_tokenizer().save_pretrained(folder)
+    status, out, err = run_fourge(capsys, "generate", folder, "Hi", "--max-new-tokens", 2, "--device", device)
+    assert (status, out[:2]) == (0, "Hi")
+    assert "14 layers in nvfp4" in err
+    assert f"on {device}, in w4a16" in err
+
+
+def test_reads_weights_that_are_only_pickled(capsys, gpt2):
+    expected = run_fourge(capsys, "generate", gpt2, "--max-new-tokens", 2).out
+    torch.save(load_file(gpt2 / "model.safetensors"), gpt2 / "pytorch_model.bin")
+    (gpt2 / "model.safetensors").unlink()
+    assert run_fourge(capsys, "generate", gpt2, "--max-new-tokens", 2).out == expected != ""
 
 
 def test_continues_a_default_prompt_up_to_the_end_of_the_context(device, capsys, gpt2):

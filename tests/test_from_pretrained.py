@@ -257,9 +257,9 @@ def test_device_map_counts_four_bits_a_weight(device, saved):
 
 def test_a_model_spans_a_gpu_and_the_cpu(gpu, tmp_path):
     saved = Saved(tiny_models.llama(tie_word_embeddings=True), tmp_path)
-    places = {"model": 0, "model.layers.1": "cpu", "model.norm": "cpu", "lm_head": "cpu"}
+    places = {"model": 0, "model.layers.0": "cpu", "model.norm": "cpu", "lm_head": "cpu"}
     model, twin = fourge.from_pretrained(saved.write(), device_map=places), saved.twin(gpu)
-    assert [layer.mlp.down_proj.codes.device.type for layer in model.model.layers] == ["cuda", "cpu"]
+    assert [layer.mlp.down_proj.codes.device.type for layer in model.model.layers] == ["cpu", "cuda"]
     assert norms_and_products(model, tokens(gpu)) == (2, 8)
     assert_same_logits(model, twin)
     assert model.generate(tokens(gpu), max_new_tokens=2).shape == (2, 22)

@@ -8,6 +8,7 @@ import fourge
 import tiny_models
 from pretrained_files import Saved, fp4_of, quantized
 from tiny_models import transformers
+from tiny_moe_models import moe_model
 from twins import exact_bound, relative_error
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -110,3 +111,13 @@ def test_experts_that_would_compute_something_else_are_refused(tmp_path, config,
     stored = quantized(saved.state) | {f"{FIRST}.{e}.w2.{k}": v for k, v in extra.items() for e in range(4)}
     with pytest.raises(ValueError, match=f"model.safetensors.*{message}"):
         fourge.from_pretrained(saved.write(stored))
+
+
+@pytest.mark.parametrize("family", ["DeepseekV3", "DeepseekV4", "Gemma4Text", "NemotronH", "Qwen3Next"])
+def test_other_families_load_as_they_were_saved(tmp_path, family):
+    model, ids = moe_model(family), torch.arange(16).view(2, 8)
+    fourge.convert(model, precision="w4a16")
+    fourge.save_pretrained(model, tmp_path)
+    loaded = fourge.from_pretrained(tmp_path, device="cpu")
+    assert [type(part) for part in loaded.modules()] == [type(part) for part in model.modules()]
+    assert relative_error(*(one(ids, use_cache=False).logits for one in (loaded, model))) < exact_bound("cpu")

@@ -11,6 +11,7 @@ import fourge
 import tiny_models
 from fused_calls import norms_and_products
 from pretrained_files import Saved, quantized
+from tiny_moe_models import moe_model
 from twins import exact_bound, relative_error
 
 peft = pytest.importorskip("peft")
@@ -77,6 +78,15 @@ def test_transformers_loads_and_disables_adapters(models):
     model, twin, _, adapter = models
     assert_both_change((model, twin), lambda one: one.load_adapter(str(adapter)))
     assert_both_change((model, twin), lambda one: one.disable_adapters())
+
+
+def test_an_adapter_for_experts_is_refused(tmp_path):
+    model = moe_model("Qwen3Moe")
+    config = lora(["q_proj"], target_parameters=["mlp.experts.gate_up_proj"])
+    peft.get_peft_model(copy.deepcopy(model), config).save_pretrained(tmp_path)
+    fourge.convert(model)
+    with pytest.raises(ValueError, match="experts take no LoRA"), pytest.warns(RuntimeWarning):
+        peft.PeftModel.from_pretrained(model, tmp_path)
 
 
 def test_all_linear_means_the_models_own_layers():

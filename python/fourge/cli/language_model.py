@@ -46,7 +46,7 @@ def find(name: str) -> tuple[Any, Any]:
     transformers.logging.set_verbosity_error()
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     with _loading(name):
-        file = Path(transformers.utils.cached_file(name, "config.json") or Path(name, "config.json"))
+        file = Path(transformers.utils.hub.cached_file(name, "config.json") or Path(name, "config.json"))
         config, _ = read_config(json_object(file.read_bytes(), file))
         return config, transformers.AutoTokenizer.from_pretrained(
             name, config=config, trust_remote_code=False
@@ -55,13 +55,12 @@ def find(name: str) -> tuple[Any, Any]:
 
 def _load_pickled(name: str, device: torch.device, format: str, precision: str | None) -> Any:
     """transformers reads only tensors from such files, which `from_pretrained` does not open at all."""
-    model, found = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype="auto", output_loading_info=True, trust_remote_code=False
-    )
+    kind: Any = transformers.AutoModelForCausalLM
+    model, found = kind.from_pretrained(name, dtype="auto", output_loading_info=True, trust_remote_code=False)
     if found["missing_keys"]:  # transformers would run with random numbers in their place
         raise ValueError(f"it has no tensor {min(found['missing_keys'])}")
     quantize_plain(model, name, format, precision)
-    return model.to(device)  # type: ignore[arg-type]
+    return model.to(device)
 
 
 def load(name: str, device: torch.device, format: str, precision: str | None) -> Any:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fourge.conversion import fusion
+from fourge.conversion.adapters import prepare_for_lora
 from fourge.conversion.eligibility import dense_weight, form_to_convert, is_dense, reason_to_keep
 from fourge.conversion.experts import ExpertsForm, is_experts, replace_experts
-from fourge.conversion.lora_state import prepare_for_lora
 from fourge.conversion.module_index import ModuleIndex, as_patterns
 from fourge.conversion.report import ConversionReport, FusionReport, weight_bytes
 from fourge.conversion.routers import fuse_routers, unfuse_routers

@@ -120,7 +120,7 @@ def join_projections(module: nn.Module) -> bool:
             module.add_module(child, groups[-1].whole)
     if groups:
         vars(module)["_joined_projections"] = groups
-        module.__class__ = _attention_class(type(module))
+        module.__class__ = _attention_class(own_class(module))
     return bool(groups)
 
 

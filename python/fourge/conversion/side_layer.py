@@ -55,10 +55,10 @@ _append_op.register_fake(_room)
 
 def _cat_activated(block: Any, layer_name: str, act_name: str, head: Tensor, x: Tensor, dim: int) -> Tensor:
     layer, act = getattr(block, layer_name), getattr(block, act_name)
-    known_act, activation = getattr(block, "_fused_side_layer", (None, None))
+    known: Any = getattr(block, "_fused_side_layer", (None, None))
     if (
         type(layer) is Linear
-        and act is known_act
+        and act is known[0]
         and layer.activation is None
         and layer.takes_quantized_input()
         and not (layer.fp8_input or is_watched(layer) or is_watched(act) or all_modules_are_watched())
@@ -69,7 +69,7 @@ def _cat_activated(block: Any, layer_name: str, act_name: str, head: Tensor, x: 
     ):
         append: Any = _append_op if torch.compiler.is_compiling() else _append_product
         bias = None if layer.bias is None else layer.bias.detach()
-        result: Tensor = append(head, x, *as_operand(layer.qweight), bias, activation, layer.precision)
+        result: Tensor = append(head, x, *as_operand(layer.qweight), bias, known[1], layer.precision)
         return result
     return torch.cat([head, act(layer(x))], dim)
 
@@ -125,8 +125,8 @@ def _block_class(base: type[nn.Module]) -> type[nn.Module]:
 
 def fuse_side_layer(block: nn.Module) -> str | None:
     """Returns the name of the layer, if there is one to fuse."""
-    base = own_class(block)
-    is_free = "_fused_side_layer" in vars(block) or (type(block) is base and "forward" not in vars(block))
+    base: Any = own_class(block)
+    is_free = "_fused_side_layer" in vars(block) or (base is type(block) and "forward" not in vars(block))
     has_layer = any(type(child) is Linear for child in block.children())
     if not (is_free and has_layer) or (found := _rewritten(base)) is None:
         return None

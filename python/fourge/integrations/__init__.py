@@ -13,7 +13,7 @@ from fourge.checkpoints import Checkpoint, open_checkpoint
 from fourge.checkpoints.entry import Device
 from fourge.checkpoints.stored import json_object
 from fourge.conversion import convert, fuse
-from fourge.conversion.lora_state import prepare_for_lora
+from fourge.conversion.adapters import prepare_for_lora
 from fourge.integrations.layers import LayerReader
 from fourge.integrations.pipelines import load_pipeline
 from fourge.integrations.placement import DeviceMap, Placement
@@ -107,7 +107,12 @@ def from_pretrained(
     if not files.get("subfolder") and (index := side_file(name, "model_index.json", hub)):
         if list(placement.devices) != [""] or model_class or config:
             raise ValueError(f"{name}: is a pipeline, which takes one device, and no model_class or config")
-        shared = {"device": placement.devices[""], "precision": precision, "dtype": dtype, "format": format}
+        shared: dict[str, Any] = {
+            "device": placement.devices[""],
+            "precision": precision,
+            "dtype": dtype,
+            "format": format,
+        }
         return load_pipeline(
             name, index, lambda folder: from_pretrained(folder, strict=strict, **shared, **files),
             placement.devices[""], dtype, hub, options,

@@ -34,17 +34,16 @@ def _without_weights(dtype: torch.dtype) -> Iterator[None]:
 
     torch.set_default_dtype(dtype)
     try:
-        with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
             yield
     finally:
         torch.set_default_dtype(default)
 
 
 def _single_file_rules(model_class: Any) -> dict[str, Any]:
+    rules: dict[str, Any] = SINGLE_FILE_LOADABLE_CLASSES
     names = (base.__name__ for base in model_class.__mro__)
-    return next(
-        (SINGLE_FILE_LOADABLE_CLASSES[name] for name in names if name in SINGLE_FILE_LOADABLE_CLASSES), {}
-    )
+    return next((rules[name] for name in names if name in rules), {})
 
 
 def _named_class(request: Request) -> Any:
@@ -61,7 +60,7 @@ def _inferred_config(request: Request, model_class: Any, state: dict[str, Tensor
     """As `from_single_file` does, takes that of the published model whose names and shapes these are."""
     if not (rules := _single_file_rules(model_class)):
         return {}
-    repository = fetch_diffusers_config(state)["pretrained_model_name_or_path"]
+    repository = fetch_diffusers_config(state)["pretrained_model_name_or_path"]  # type: ignore[no-untyped-call]
     hub = {key: value for key, value in request.hub.items() if key != "revision"}
     try:
         return dict(model_class.load_config(repository, subfolder=rules.get("default_subfolder"), **hub))
@@ -144,9 +143,10 @@ def build(request: Request) -> Outline:
     for name in shapes.keys() & state.keys():
         state[name] = _typed(_unpadded(state[name], shapes[name]), name, model, dtype)
     ignored = re.compile("|".join(model._keys_to_ignore_on_load_unexpected or ["(?!)"]))
+    unexpected += state.keys() - shapes.keys()
     check_fit(
         checkpoint, model, missing=shapes.keys() - state.keys(), strict=request.strict,
-        unexpected=[name for name in (*unexpected, *state.keys() - shapes.keys()) if not ignored.search(name)],
+        unexpected=[name for name in unexpected if not ignored.search(name)],
         mismatched=[(name, state[name].shape, shape) for name, shape in shapes.items()
                     if name in state and state[name].shape != shape],
     )  # fmt: skip

@@ -108,9 +108,8 @@ class LayerReader:
                 heads[device] = self._linear(layer, stand_in, weight)
                 self._replace(name, heads[device])
             elif fits and _is_plain_embedding(layer):
-                embeddings.append(
-                    Embedding(weight.value, padding_idx=layer.padding_idx, dtype=stand_in.dtype)
-                )  # type: ignore[arg-type]
+                padding = vars(layer)["padding_idx"]
+                embeddings.append(Embedding(weight.value, padding_idx=padding, dtype=stand_in.dtype))
                 self._replace(name, embeddings[-1])
             else:
                 layer.register_parameter(parameter, _expanded(weight, stand_in.shape, stand_in.dtype))

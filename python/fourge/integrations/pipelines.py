@@ -28,11 +28,12 @@ def load_pipeline(
     options: dict[str, Any],
 ) -> Any:
     """`options` may hold components, which are then not read."""
-    from diffusers import DiffusionPipeline
+    import diffusers
 
+    kind: Any = diffusers.DiffusionPipeline
     folder = Path(name).expanduser()
     if not folder.exists():
-        folder = Path(DiffusionPipeline.download(name, use_safetensors=True, **hub, **options))
+        folder = Path(kind.download(name, use_safetensors=True, **hub, **options))
     dialects = {
         part: _dialect(folder / part)
         for part, value in index.items()
@@ -45,7 +46,5 @@ def load_pipeline(
         dtype = next(
             (model for part, model in models.items() if part.startswith(_DENOISERS)), models[chosen[0]]
         ).dtype  # type: ignore[assignment]
-    pipeline = DiffusionPipeline.from_pretrained(
-        folder, dtype=dtype, use_safetensors=True, **models, **options
-    )
+    pipeline = kind.from_pretrained(folder, dtype=dtype, use_safetensors=True, **models, **options)
     return pipeline.to(device)

@@ -36,7 +36,7 @@ def _is_four_bit(stand_in: StandIn) -> bool:
 
 
 def _inferred(model: nn.Module, strategy: str, max_memory: Mapping[Any, Any] | None) -> Mapping[str, Device]:
-    import accelerate.utils as accelerate
+    import accelerate.utils as accelerate  # type: ignore[import-untyped]
 
     sizes = {
         name: accelerate.CustomDtype.INT4 if _is_four_bit(weight) else accelerate.CustomDtype.FP8
@@ -119,21 +119,21 @@ class Placement:
                             is_parameter = isinstance(tensor, nn.Parameter)
                             moved = nn.Parameter(moved, tensor.requires_grad) if is_parameter else moved
                             placed[id(tensor), device] = tensor, moved
-                        table[key] = placed[id(tensor), device][1]  # type: ignore[assignment]
+                        table[key] = placed[id(tensor), device][1]
 
     def connect(self, model: nn.Module) -> None:
         """Makes each part of a model that spans several devices fetch its inputs."""
         if len(set(self.devices.values())) == 1:
             return
+        fetching = set()
         for name, module in model.named_modules():
-            # Nothing calls a list of layers, so its children stand in for it.
-            parent = model.get_submodule(name.rpartition(".")[0])
-            is_part = name in self.devices or (isinstance(parent, nn.ModuleList) and self._is_listed(name))
-            if is_part and (device := self._covering(name)):
+            # Nothing calls a list of layers, so its children fetch for it.
+            parent = name.rpartition(".")[0]
+            is_split = not parent or any(part.startswith(f"{parent}.") for part in self.devices)
+            is_listed = isinstance(model.get_submodule(parent), nn.ModuleList) and parent in fetching
+            if (is_split or is_listed) and (device := self._covering(name)):
+                fetching.add(name)
                 module.register_forward_pre_hook(functools.partial(_send_inputs, device), with_kwargs=True)
         model.register_forward_hook(functools.partial(_send_result, next(model.parameters()).device))
         # Tells transformers' pipelines and diffusers not to move the model.
         model.hf_device_map = {name: str(device) for name, device in self.devices.items()}  # type: ignore[assignment]
-
-    def _is_listed(self, name: str) -> bool:
-        return name.rpartition(".")[0] in self.devices

@@ -31,8 +31,12 @@ class StandIn(torch.Tensor):
     spans: tuple[Span, ...]
     """Empty for the tensors of experts, which are read as a whole layer."""
 
-    def __new__(cls, label: str, shape: Sequence[int], dtype: torch.dtype, spans: Sequence[Span] = ()) -> Any:
-        tensor = cls._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device="cpu")
+    def __new__(
+        cls, label: str, shape: Sequence[int], dtype: torch.dtype, spans: Sequence[Span] = ()
+    ) -> "StandIn":
+        tensor: StandIn = cls._make_wrapper_subclass(
+            cls, tuple(shape), dtype=dtype, device=torch.device("cpu")
+        )
         tensor.label, tensor.spans = label, tuple(spans)
         return tensor
 

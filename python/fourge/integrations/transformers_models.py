@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers import HfQuantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fourge import checkpoints
@@ -150,6 +150,20 @@ def _stand_ins(request: Request, skeleton: Any, outline: Outline) -> dict[str, A
     return state
 
 
+def _forget_quantized_ties(model: Any, declared: dict[str, str]) -> None:
+    """transformers ties weights again on some occasions, and would not find those that are quantized."""
+    kept = {
+        target: source
+        for target, source in declared.items()
+        if not any(isinstance(model.get_parameter_or_buffer(name), StandIn) for name in (target, source))
+    }
+    if kept != declared:
+        for part in model.modules():
+            if isinstance(part, transformers.PreTrainedModel):
+                part._tied_weights_keys = dict(kept) if part is model else {}
+                part.all_tied_weights_keys = dict(part._tied_weights_keys)
+
+
 def build(request: Request) -> Outline:
     checkpoint, given = request.checkpoint, request.config
     values = given.to_dict() if isinstance(given, transformers.PreTrainedConfig) else given
@@ -177,20 +191,10 @@ def build(request: Request) -> Outline:
         checkpoint, skeleton, missing=found["missing_keys"], unexpected=found["unexpected_keys"],
         mismatched=found["mismatched_keys"], strict=request.strict,
     )  # fmt: skip
+    _forget_quantized_ties(outline.model, skeleton.all_tied_weights_keys)
     return outline
 
 
 def finish(model: Any, name: str) -> None:
     model.name_or_path = model.config.name_or_path = name
     model.hf_quantizer = Quantizer(_Settings())
-    # transformers ties weights again on some occasions, and would not find those that are quantized.
-    present = dict(model.named_parameters(remove_duplicate=False))
-    ties = model.all_tied_weights_keys
-    if lost := [
-        key for key in model.get_expanded_tied_weights_keys(True).items() if not set(key) <= present.keys()
-    ]:
-        for target, _ in lost:
-            ties.pop(target, None)
-        for part in model.modules():
-            if isinstance(part, transformers.PreTrainedModel):
-                part._tied_weights_keys = dict(ties) if part is model else {}

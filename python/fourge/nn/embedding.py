@@ -9,7 +9,7 @@ from fourge.nn.rows import gather_rows
 from fourge.qtensor import QTensor
 
 
-class Embedding(QuantizedModule, nn.Embedding):  # type: ignore[misc]
+class Embedding(QuantizedModule, nn.Embedding):  # type: ignore[override]
     """Looks up rows of `qweight`, `[num_embeddings, embedding_dim]`, and expands only those, to `dtype`."""
 
     max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False

@@ -34,7 +34,7 @@ def _fingerprint(tensor: Tensor | None) -> str | None:
     return "" if tensor.is_meta else hashlib.sha256(tensor.float().cpu().numpy().tobytes()).hexdigest()
 
 
-class Linear(QuantizedModule, nn.Linear):  # type: ignore[misc]
+class Linear(QuantizedModule, nn.Linear):  # type: ignore[override]
     """Computes activation(x @ qweight.T + bias) with `fourge.linear`, for inference.
 
     It is an `nn.Linear` so that adapter libraries such as PEFT wrap it as they would any other.

@@ -36,6 +36,8 @@ class _Group:
     child: str
     whole: JoinedRows
     parts: list[Linear]
+    takes_slices: type | None
+    """The module's processor, if it is one of diffusers', which get slices from its own fusion too."""
 
     def can_share(self) -> bool:
         """A hook could change the input in place, and settings change after conversion."""
@@ -51,11 +53,10 @@ def _attention_class(base: type[nn.Module]) -> type[nn.Module]:
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         groups: list[_Group] = self._joined_projections
-        # diffusers' own processors take slices, as they do after its `fuse_projections`.
-        takes_slices = type(self.__dict__.get("processor")).__module__.startswith("diffusers.")
+        processor = self.__dict__.get("processor")
         for group in groups:
             if group.can_share():
-                group.whole.share(contiguous=not takes_slices)
+                group.whole.share(contiguous=type(processor) is not group.takes_slices)
         try:
             return base.forward(self, *args, **kwargs)
         finally:
@@ -109,6 +110,8 @@ def join_projections(module: nn.Module) -> bool:
         return True
     if own_class(module) is not type(module) or "forward" in vars(module):
         return False
+    processor = type(vars(module).get("processor"))
+    takes_slices = processor if processor.__module__.startswith("diffusers.") else None
     groups = []
     for names, child in _PROJECTIONS.items():
         found = [module._modules.get(name) for name in names]
@@ -116,7 +119,7 @@ def join_projections(module: nn.Module) -> bool:
         if len(parts) < len(names) or hasattr(module, child) or not can_join(parts):
             continue
         if all(map(parts[0].can_share_product, parts)) and _attends_to_itself(module, names):
-            groups.append(_Group(child, JoinedRows(parts), parts))
+            groups.append(_Group(child, JoinedRows(parts), parts, takes_slices))
             module.add_module(child, groups[-1].whole)
     if groups:
         vars(module)["_joined_projections"] = groups

@@ -133,7 +133,7 @@ def _stand_ins(request: Request, skeleton: Any, outline: Outline) -> dict[str, A
         module = skeleton.get_submodule(name)
         form = experts_form(module, skeleton.get_submodule(name.rpartition(".")[0]))
         if isinstance(form, str):
-            raise source.entries[0].data.error(f"belongs to {name!r}, which Fourge cannot run: it {form}")
+            raise source.entries[0].data.error(f"belongs to {name!r}, which Fourge cannot run ({form})")
         outline.experts[name] = StoredExperts(source, form, [stack.shape for stack in form.stacks(module)])
         for key, tensor in module.named_parameters(name):
             state[key] = StandIn(source.name, tensor.shape, outline.dtype)

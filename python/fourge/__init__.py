@@ -2,10 +2,11 @@
 
 from fourge import nn
 from fourge._library import native as _native
-from fourge.checkpoints import load_weights
+from fourge.checkpoints import load_weights, save_pretrained
 from fourge.conversion import ConversionReport, convert
 from fourge.experts import moe, moe_down, route
 from fourge.functional import gated_linear, linear
+from fourge.integrations import from_pretrained
 from fourge.norms import layer_norm, rms_norm
 from fourge.plans import (
     Plan,
@@ -26,6 +27,7 @@ __all__ = [
     "QTensor",
     "cat",
     "convert",
+    "from_pretrained",
     "gated_linear",
     "layer_norm",
     "linear",
@@ -42,5 +44,6 @@ __all__ = [
     "quantize",
     "rms_norm",
     "route",
+    "save_pretrained",
     "stack",
 ]

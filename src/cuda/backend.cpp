@@ -35,14 +35,14 @@ fourge_tensor operand_for(const Plan& plan, const fourge_tensor& x, char* worksp
   return operand;
 }
 
-void launch_product(const Queue& queue, const Plan& plan, const Product& product,
-                    char* workspace) {
+void launch_product(const Queue& queue, const Plan& plan, const Product& product, char* workspace) {
   const bool bf16 = plan.operand == FOURGE_BF16;
   const Family family = kConfigs.at(plan.config).family;
   if (family == Family::kUniversal) {
     universal::launch_product(queue, product);
   } else if (family != Family::kWgmma) {
-    (bf16 ? sm80::launch_product<FOURGE_BF16> : sm80::launch_product<FOURGE_FP16>)(queue, plan, product, workspace);
+    (bf16 ? sm80::launch_product<FOURGE_BF16> : sm80::launch_product<FOURGE_FP16>)(queue, plan, product,
+                                                                                   workspace);
   } else if constexpr (FOURGE_HOPPER != 0) {
     const auto sixteen_bit = bf16 ? sm90::launch_product<FOURGE_BF16> : sm90::launch_product<FOURGE_FP16>;
     (element_bytes(plan.operand) == 1 ? sm90::launch_product<FOURGE_FP8> : sixteen_bit)(queue, plan, product,
@@ -89,7 +89,9 @@ class GpuBackend final : public Backend {
     gpu::norm(Queue(context), args);
   }
 
-  [[nodiscard]] std::span<const char* const> linear_configs(int device) const override { return names_in<kConfigs>(device); }
+  [[nodiscard]] std::span<const char* const> linear_configs(int device) const override {
+    return names_in<kConfigs>(device);
+  }
 
   [[nodiscard]] fourge_plan plan_linear(const fourge_context& context,
                                         const fourge_linear_args& args) const override {
@@ -107,9 +109,13 @@ class GpuBackend final : public Backend {
     launch_product(queue, plan, product, workspace);
   }
 
-  void route(const fourge_context& context, const fourge_route_args& args) const override { gpu::route(Queue(context), args); }
+  void route(const fourge_context& context, const fourge_route_args& args) const override {
+    gpu::route(Queue(context), args);
+  }
 
-  [[nodiscard]] std::span<const char* const> moe_configs(int device) const override { return names_in<kMoeConfigs>(device); }
+  [[nodiscard]] std::span<const char* const> moe_configs(int device) const override {
+    return names_in<kMoeConfigs>(device);
+  }
 
   [[nodiscard]] fourge_plan plan_moe(const fourge_context& context, const MoeCall& call) const override {
     return describe(gpu::plan_moe(device_at(context.device), call));

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <array>
-#include <cstdlib>
-inline int knob(const char* n, int d) { const char* v = getenv(n); return v ? atoi(v) : d; }
 
 namespace fourge::gpu {
 
@@ -16,9 +14,8 @@ struct KernelConfig {
   Family family;
   int tokens;
   int rows;
-  int stages = 0;   // of the mma.sync kernel
-  int cluster = 1;  // blocks that take adjacent rows and share their tokens
-  int residents = 1;  // wgmma blocks on an SM
+  int stages = 0;            // of the mma.sync kernel
+  int cluster = 1;           // blocks that take adjacent rows and share their tokens
   bool holds_token = false;  // an mma.sync kernel keeps its token whole, outside the stages
 };
 
@@ -31,7 +28,6 @@ inline constexpr std::array kConfigs = {
     KernelConfig{"few8x32", Family::kFew, 8, 32, 3},
     KernelConfig{"few16", Family::kFew, 16, 32, 3},
     KernelConfig{"few16x64", Family::kFew, 16, 64, 3},
-    KernelConfig{"twin16", Family::kWgmma, 16, 128, 0, 1, 2},
     KernelConfig{"wgmma16", Family::kWgmma, 16, 128},
     KernelConfig{"wgmma32", Family::kWgmma, 32, 128},
     KernelConfig{"wgmma64", Family::kWgmma, 64, 128},
@@ -47,7 +43,6 @@ inline constexpr std::array kMoeConfigs = {
     kConfigs[kGeneralConfig],
     KernelConfig{"pairs16", Family::kPairs, 2, 16, 4},
     KernelConfig{"pairs32", Family::kPairs, 2, 32, 4},
-    KernelConfig{"wgmma48", Family::kGrouped, 48, 128, 0, 1, 2},
     KernelConfig{"wgmma64", Family::kGrouped, 64, 128},
     KernelConfig{"wgmma160", Family::kGrouped, 160, 128, 0, 2},
     KernelConfig{"wgmma256", Family::kGrouped, 256, 128, 0, 2},
@@ -107,8 +102,14 @@ inline constexpr int kConsumerWarps = 8;
 // Wider tiles use their tokens faster than two warps can gather them, at about 28 KB a microsecond.
 inline constexpr int kMostGathered = 64;
 
-// A grouped kernel has a main loop for each multiple of this, up to its tokens.
-constexpr int granule_of(int tokens) { return tokens <= 64 ? 16 : 32; }
+// A grouped kernel of `tokens` has a main loop for each of these widths, from next_width(tokens, 0) on.
+constexpr int next_width(int tokens, int width) {
+  if (tokens <= 64) return width + (width < 48 ? 8 : 16);
+  return width + (width == 128 || width == 144 ? 16 : 32);
+}
+
+// They are all multiples of this.
+constexpr int granule_of(int tokens) { return tokens <= 64 ? 8 : 16; }
 
 }  // namespace sm90
 

@@ -19,42 +19,12 @@ float overlapped(float a, float b, float c = 0) {
   return std::sqrt(std::sqrt(fourth_power(a) + fourth_power(b) + fourth_power(c)));
 }
 
-float megabytes_of(const fourge_tensor& w) {
-  return real(w.batches * w.rows * w.columns) *
-         (is_fp4(w.type) ? 9e-6F / 16 : 1e-6F * real(element_bytes(w.type)));
-}
-
 float preparation_time(const Plan& plan, const fourge_tensor& w) {
   constexpr float kLaunch = 1;
   constexpr float kPerValue = 1.2e-6F;
   return plan.preparation == Preparation::kNone
              ? 0
              : kLaunch + kPerValue * real(w.batches * plan.tokens * w.columns);
-}
-
-float few_time(const Device& device, const Plan& plan, const fourge_tensor& w) {
-  constexpr float kMegabyte = 0.273F;
-  constexpr float kWarpSetUp = 0.2F;
-  constexpr float kWave = 1.25F;
-  constexpr float kCrowding = 3.75F;  // a full SM has no room for the next kernel to start in
-  constexpr float kLastWave = 0.31F;
-  const KernelConfig& config = kConfigs.at(plan.config);
-  const int warps = plan.splits;
-  const auto steps = static_cast<int>(ceil_div(w.columns, sm80::kStep));
-  const float blocks =
-      real(w.batches * ceil_div(plan.tokens, config.tokens) * round_up(w.rows, 128)) / real(config.rows);
-  const float blocks_per_sm = std::ceil(blocks / real(device.sms));
-  const int by_memory =
-      (device.shared_bytes + 1024) / (warps * sm80::team_bytes(config) + sm80::kTableBytes + 1024);
-  const float room = real(larger(smaller(by_memory, 65536 / (32 * sm80::registers(config) * warps)), 1));
-  const float waves = std::ceil(blocks_per_sm / room);
-
-  const float step_work = real(config.rows / 16) * (0.0277F + 0.0062F * real(ceil_div(config.tokens, 8))) +
-                          0.0022F * real(config.tokens);
-  const float issue = blocks_per_sm * (real(steps) * step_work + real(warps) * kWarpSetUp);
-  const float wave = real(ceil_div(steps, warps)) * (0.062F + 4.9F * step_work) + kWave;
-  return overlapped(issue, waves * wave, kMegabyte * megabytes_of(w)) +
-         kCrowding * smaller(blocks_per_sm / room, 1.0F) + (waves > 1 ? kLastWave * wave : 0);
 }
 
 float wgmma_step_time(const Plan& plan, const fourge_tensor& w) {
@@ -88,9 +58,35 @@ float wgmma_time(const Device& device, const Plan& plan, const fourge_tensor& w)
 
 }  // namespace
 
+float megabytes_of(const fourge_tensor& w) {
+  return real(w.batches * w.rows * w.columns) *
+         (is_fp4(w.type) ? 9e-6F / 16 : 1e-6F * real(element_bytes(w.type)));
+}
+
+float estimate_microseconds(const Device& device, const KernelConfig& config, const FewLaunch& launch) {
+  constexpr float kMegabyte = 0.273F;
+  constexpr float kWarpSetUp = 0.2F;
+  constexpr float kWave = 1.25F;
+  constexpr float kCrowding = 3.75F;  // a full SM has no room for the next kernel to start in
+  constexpr float kLastWave = 0.31F;
+  const int warps = launch.warps;
+  const int steps = launch.steps;
+  const float blocks_per_sm = std::ceil(real(launch.blocks) / real(device.sms));
+  const int by_memory =
+      (device.shared_bytes + 1024) / (warps * sm80::team_bytes(config) + sm80::kTableBytes + 1024);
+  const float room = real(larger(smaller(by_memory, 65536 / (32 * sm80::registers(config) * warps)), 1));
+  const float waves = std::ceil(blocks_per_sm / room);
+
+  const float step_work = real(config.rows / 16) * (0.0277F + 0.0062F * real(ceil_div(config.tokens, 8))) +
+                          0.0022F * real(config.tokens);
+  const float issue = blocks_per_sm * (real(steps) * step_work + real(warps) * kWarpSetUp);
+  const float wave = real(ceil_div(steps, warps)) * (0.062F + 4.9F * step_work) + kWave;
+  return overlapped(issue, waves * wave, kMegabyte * launch.megabytes) +
+         kCrowding * smaller(blocks_per_sm / room, 1.0F) + (waves > 1 ? kLastWave * wave : 0);
+}
+
 bool suits(const KernelConfig& config, int tokens) {
   constexpr int kMostFewTokens = 32;
-  if (config.residents == 2) return false;
   if (config.family == Family::kFew)
     return tokens <= kMostFewTokens && config.tokens == (tokens <= 2 ? 2 : tokens <= 8 ? 8 : 16);
   if (config.family != Family::kWgmma || config.tokens >= 2 * int64_t{larger(tokens, 16)}) return false;
@@ -100,7 +96,11 @@ bool suits(const KernelConfig& config, int tokens) {
 
 float estimate_microseconds(const Device& device, const Plan& plan, const fourge_tensor& w) {
   const Family family = kConfigs.at(plan.config).family;
-  if (family == Family::kFew) return preparation_time(plan, w) + few_time(device, plan, w);
+  if (family == Family::kFew) {
+    const FewLaunch launch{few_blocks(plan, w, 128), plan.splits,
+                           static_cast<int>(ceil_div(w.columns, sm80::kStep)), megabytes_of(w)};
+    return preparation_time(plan, w) + estimate_microseconds(device, kConfigs.at(plan.config), launch);
+  }
   return family == Family::kWgmma ? preparation_time(plan, w) + wgmma_time(device, plan, w) : 0;
 }
 

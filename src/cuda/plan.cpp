@@ -22,7 +22,7 @@ int splits_unit(const KernelConfig& config) {
 }
 
 int most_splits(const Device& device, const KernelConfig& config, const fourge_tensor& w) {
-  if (config.family == Family::kWgmma) return smaller(device.sms * config.residents / config.cluster, steps_of(config, w));
+  if (config.family == Family::kWgmma) return smaller(device.sms / config.cluster, steps_of(config, w));
   if (config.family != Family::kFew) return 1;
   const int fitting = (device.shared_bytes - sm80::kTableBytes) / sm80::team_bytes(config);
   const int unit = splits_unit(config);
@@ -38,7 +38,7 @@ Schedule schedule_for(const Device& device, const Plan& plan, const fourge_tenso
   s.steps = steps_of(config, w);
   s.band = ceil_div(s.row_tiles, ceil_div(w.rows, kBandRows));
   const int tiles = static_cast<int>(w.batches) * s.row_tiles * s.token_tiles;
-  const int clusters = device.sms * config.residents / config.cluster;
+  const int clusters = device.sms / config.cluster;
   const int leftover = plan.splits > 1 ? tiles % clusters : 0;
   s.whole_tiles = tiles - leftover;
   s.shared_steps = leftover * s.steps;
@@ -62,20 +62,14 @@ int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tens
                           (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
 }
 
-int64_t few_blocks(const Plan& plan, const fourge_tensor& w, int band_rows) {
-  const KernelConfig& config = kConfigs.at(plan.config);
-  return w.batches * ceil_div(plan.tokens, config.tokens) * round_up(w.rows, band_rows) / config.rows;
-}
-
-// Blocks that start while another kernel ends crowd onto the first SMs that it leaves, so each SM is
-// limited to its share. A small layer gains more from leaving room for the next kernel to start in.
+// A small layer gains more from leaving room for the next kernel to start in.
 int least_shared_bytes_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
   constexpr int64_t kSmallLayer = 20 << 20;  // weights
-  constexpr int kReserved = 1024;            // for each block, by the system
   const KernelConfig& config = kConfigs.at(plan.config);
   if (config.family != Family::kFew || device.capability < 90) return 0;
-  const int64_t most = ceil_div(few_blocks(plan, w, 128), device.sms) * (w.batches * w.rows * w.columns <= kSmallLayer ? 2 : 1);
-  return static_cast<int>((device.shared_bytes + kReserved) / (most + 1)) - kReserved + 128;
+  const int64_t most = ceil_div(few_blocks(plan, w, 128), device.sms) *
+                       (w.batches * w.rows * w.columns <= kSmallLayer ? 2 : 1);
+  return shared_bytes_to_spread(device, most);
 }
 
 WorkspaceLayout layout_for(const Plan& plan, const fourge_linear_args& args) {
@@ -86,11 +80,13 @@ WorkspaceLayout layout_for(const Plan& plan, const fourge_linear_args& args) {
   const int64_t sharing_blocks = int64_t{plan.schedule.sharers} * config.cluster;
   WorkspaceLayout layout{};
   Workspace space;
-  layout.operand = space.reserve(rows * (plan.operand == FOURGE_W4A8 ? W4a8::row_bytes(w.columns)
-                                                               : w.columns * element_bytes(plan.operand)));
+  layout.operand =
+      space.reserve(rows * (plan.operand == FOURGE_W4A8 ? W4a8::row_bytes(w.columns)
+                                                        : w.columns * element_bytes(plan.operand)));
   layout.token_scales = space.reserve(rows * 4);
   layout.partial_sums = space.reserve(sharing_blocks * config.rows * config.tokens * 4);
-  layout.flags = space.reserve(8 * (plan.quantizes_by_band ? few_blocks(plan, w, 256) : sharing_blocks * sm90::kConsumerWarps));
+  layout.flags = space.reserve(
+      8 * (plan.quantizes_by_band ? few_blocks(plan, w, 256) : sharing_blocks * sm90::kConsumerWarps));
   layout.result = space.reserve(
       plan.quantizes_by_band ? out.batches * out.rows * out.columns * element_bytes(args.out.rounding) : 0);
   layout.bytes = space.bytes;
@@ -155,6 +151,16 @@ Plan forced_plan(const Device& device, const fourge_linear_args& args) {
 }
 
 }  // namespace
+
+int64_t few_blocks(const Plan& plan, const fourge_tensor& w, int band_rows) {
+  const KernelConfig& config = kConfigs.at(plan.config);
+  return w.batches * ceil_div(plan.tokens, config.tokens) * round_up(w.rows, band_rows) / config.rows;
+}
+
+int shared_bytes_to_spread(const Device& device, int64_t blocks_per_sm) {
+  constexpr int kReserved = 1024;  // for each block, by the system
+  return static_cast<int>((device.shared_bytes + kReserved) / (blocks_per_sm + 1)) - kReserved + 128;
+}
 
 Plan plan_product(const Device& device, const fourge_linear_args& args) {
   if (args.config != nullptr) return forced_plan(device, args);

@@ -30,6 +30,13 @@ struct Plan : Route {
   WorkspaceLayout workspace;
 };
 
+// With the rows padded to `band_rows`.
+int64_t few_blocks(const Plan& plan, const fourge_tensor& w, int band_rows);
+
+// Blocks that start while another kernel ends crowd onto the first SMs that it leaves. Blocks with this
+// much shared memory cannot.
+int shared_bytes_to_spread(const Device& device, int64_t blocks_per_sm);
+
 Plan plan_product(const Device& device, const fourge_linear_args& args);
 fourge_plan describe(const Plan& plan);
 

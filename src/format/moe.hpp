@@ -10,11 +10,15 @@ struct MoeCall : fourge_moe_args {
   fourge_tensor multiplier;  // moe_down's `up`, if it has one: h = activation(x) * multiplier
 
   [[nodiscard]] FOURGE_INLINE bool is_down_only() const { return up.w.type == FOURGE_NONE; }
-  [[nodiscard]] FOURGE_INLINE fourge_type hidden_type() const { return is_plain(x.type) ? x.type : FOURGE_BF16; }
+  [[nodiscard]] FOURGE_INLINE fourge_type hidden_type() const {
+    return is_plain(x.type) ? x.type : FOURGE_BF16;
+  }
 };
 
 // Pairs number less than 2^30.
-FOURGE_INLINE int token_count(const fourge_routing& routing) { return static_cast<int>(routing.weights.rows); }
+FOURGE_INLINE int token_count(const fourge_routing& routing) {
+  return static_cast<int>(routing.weights.rows);
+}
 FOURGE_INLINE int top_k(const fourge_routing& routing) { return static_cast<int>(routing.weights.columns); }
 FOURGE_INLINE int pair_count(const fourge_routing& routing) { return token_count(routing) * top_k(routing); }
 

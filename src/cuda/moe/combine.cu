@@ -30,7 +30,8 @@ FOURGE_DEVICE Run add_terms(const Job& job, Place at, int own_place) {
     for (int i = 0; i < kAtOnce; ++i) {
       const int place = __shfl_sync(kAllLanes, own_place, first + i);
       if (place >= 0 && columns_from(job.out, at) > 0)
-        terms[i] = PackedRun<Bits>::load_aligned(PackedRun<Bits>::address(job.terms, {0, place, at.column}));
+        terms[i] = PackedRun<Bits>::template load_aligned<true>(
+            PackedRun<Bits>::address(job.terms, {0, place, at.column}));
     }
 #pragma unroll
     for (const auto& term : terms) {
@@ -81,11 +82,12 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 }  // namespace
 
 void combine(const Queue& queue, const MoeCall& call, const fourge_tensor& terms, const int* places) {
-  const auto blocks_per_token = static_cast<uint32_t>(ceil_div(larger<int64_t>(call.out.columns, 1), kThreads * kRun));
+  const auto blocks_per_token =
+      static_cast<uint32_t>(ceil_div(larger<int64_t>(call.out.columns, 1), kThreads * kRun));
   queue.launch(terms.type == FOURGE_FP32 ? combine_kernel<uint32_t> : combine_kernel<uint16_t>,
                {dim3(token_count(call.routing) * blocks_per_token), kThreads},
-               {terms, call.down.bias, call.residual, call.out, call.routing, places, static_cast<int>(call.down.w.batches),
-                call.weights_on_input == 0, blocks_per_token});
+               {terms, call.down.bias, call.residual, call.out, call.routing, places,
+                static_cast<int>(call.down.w.batches), call.weights_on_input == 0, blocks_per_token});
 }
 
 }  // namespace fourge::gpu

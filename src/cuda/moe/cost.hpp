@@ -1,12 +1,19 @@
-// Estimates, in microseconds, for routing that is uniform.
+// Which way a mixture of experts is quickest. The host cannot see the routing, so it is taken as uniform.
 #pragma once
 
 #include "cuda/moe/plan.hpp"
 
 namespace fourge::gpu {
 
-// For one projection, whose blocks take one of `units`: pairs or tokens.
-float estimate_pairs(const Device& device, const Projection& plan, const ExpertInput& input, int units);
-float estimate_groups(const Device& device, const MoePlan& plan, const MoeCall& call);
+// Of the Hopper kernels, whether this one has the tiles for the experts' loads.
+bool suits_load(const KernelConfig& config, const MoeCall& call);
+
+// Whether most experts that have tokens have one tile of them.
+bool fits_one_tile(const KernelConfig& config, const MoeCall& call);
+
+// Of the weights that `routing` reaches.
+float active_megabytes(const fourge_tensor& w, const fourge_routing& routing);
+
+float estimate_microseconds(const MoePlan& plan, const MoeCall& call);
 
 }  // namespace fourge::gpu

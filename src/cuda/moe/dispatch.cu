@@ -7,9 +7,10 @@
 namespace fourge::gpu {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kMostThreads = 1024;
 
-// Lanes 2i and 2i + 1 hold the halves of 32 columns, and each gets every other chunk of them, so that a store fills whole sectors.
+// Lanes 2i and 2i + 1 hold the halves of 32 columns, and each gets every other chunk of them, so that a store
+// fills whole sectors.
 FOURGE_DEVICE SixteenBitRun in_paired_order(fourge_type type, const Run& run) {
   Run reordered;
 #pragma unroll
@@ -29,11 +30,14 @@ struct OperandWriter {
   int own_target, copies;
 
   [[nodiscard]] FOURGE_DEVICE bool needs_peak() const { return EightBit || row.needs_peak(); }
-  [[nodiscard]] FOURGE_DEVICE uint32_t peak(const Run& run) const { return EightBit ? run.peak() : run.finite_peak(); }
+  [[nodiscard]] FOURGE_DEVICE uint32_t peak(const Run& run) const {
+    return EightBit ? run.peak() : run.finite_peak();
+  }
 
   [[nodiscard]] FOURGE_DEVICE float begin(Place /*at*/, uint32_t peak) const {
     const float scale = EightBit ? w4a8_scale(peak) * row.scale(0) : row.scale(peak);
-    if (threadIdx.x < copies && own_target >= 0 && out.global_scale != nullptr) out.global_scale[own_target] = scale;
+    if (threadIdx.x < copies && own_target >= 0 && out.global_scale != nullptr)
+      out.global_scale[own_target] = scale;
     return EightBit ? 1 / w4a8_scale(peak) : scale;
   }
 
@@ -49,7 +53,8 @@ struct OperandWriter {
       const SixteenBitRun packed = paired ? in_paired_order(out.type, values) : narrow_run(out.type, values);
       const auto& words = packed.words;
       for_each_copy(at, [&](Place to) {
-        auto* chunks = reinterpret_cast<uint4*>(SixteenBitRun::address(out, to)) - (paired ? lane_index() % 2 : 0);
+        auto* chunks =
+            reinterpret_cast<uint4*>(SixteenBitRun::address(out, to)) - (paired ? lane_index() % 2 : 0);
         if (columns_from(out, to) <= 0) return;
         chunks[0] = {words[0], words[1], words[2], words[3]};
         chunks[paired ? 2 : 1] = {words[4], words[5], words[6], words[7]};
@@ -84,7 +89,8 @@ FOURGE_DEVICE void prepare_row(const Job& job, int index, BlockReducer& reducer)
   int source = index;
   const bool shared = is_shared_by_slots(input);
   const int copies = shared && job.scatters ? top_k(input.routing) : 1;
-  const int target = job.scatters ? job.sort.groups.places[index * copies + min(lane_index(), copies - 1)] : index;
+  const int target =
+      job.scatters ? job.sort.groups.places[index * copies + min(lane_index(), copies - 1)] : index;
   if (Row::kGeneral && !shared) {
     pair = input.x_rows == RowsBy::kPlace ? job.sort.groups.pairs[index] : index;
     expert = pair < 0 ? FOURGE_NO_EXPERT : expert_of(input.routing, pair, job.sort.experts);
@@ -97,7 +103,7 @@ FOURGE_DEVICE void prepare_row(const Job& job, int index, BlockReducer& reducer)
 }
 
 template <bool EightBit, class Row>
-__global__ void __launch_bounds__(kMostThreads, 2) dispatch_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kMostThreads) dispatch_kernel(const __grid_constant__ Job job) {
   let_next_kernel_start();
   if (blockIdx.x < job.sort.blocks) {
     __shared__ Sorter::Shared shared;
@@ -119,19 +125,24 @@ __global__ void __launch_bounds__(kMostThreads, 2) dispatch_kernel(const __grid_
 }  // namespace
 
 void dispatch(const Queue& queue, const Dispatch& job) {
-  constexpr int kPairsPerBlock = 1024;
+  constexpr int kPairsPerBlock = 256;
   constexpr int kMostSortingBlocks = 32;
   const ExpertInput& input = job.input;
   const int pairs = pair_count(input.routing);
   const int sorting_blocks = job.sorts ? smaller(ceil_div(pairs, kPairsPerBlock), kMostSortingBlocks) : 0;
   const int rows = job.form == OperandForm::kAsGiven ? 0 : row_count(input);
-  const int threads = larger(threads_for_rows(queue.device(), rows, input.x.columns, kMostThreads), !job.sorts ? 0 : rows == 0 ? kMostThreads : 256);
-  const Sort sort{input.routing, job.groups, job.expert_counts, static_cast<int>(input.experts.w.batches), sorting_blocks};
+  const int threads = larger(threads_for_rows(queue.device(), rows, input.x.columns, kMostThreads),
+                             !job.sorts                  ? 0
+                             : rows == 0 && pairs > 4096 ? kMostThreads
+                                                         : 256);
+  const Sort sort{input.routing, job.groups, job.expert_counts, static_cast<int>(input.experts.w.batches),
+                  sorting_blocks};
   const bool eight_bit = job.form == OperandForm::kW4a8;
-  const auto kernel = rows == 0 || can_copy(input) ? (eight_bit ? dispatch_kernel<true, ReadyRow> : dispatch_kernel<false, ReadyRow>)
-                                                  : (eight_bit ? dispatch_kernel<true, InputRow> : dispatch_kernel<false, InputRow>);
-  queue.launch(kernel,
-               {dim3(sorting_blocks + rows), threads}, {sort, input, job.form, job.operand, job.scatters, lookahead_rows(input.x.columns)});
+  const auto kernel = rows == 0 || can_copy(input)
+                          ? (eight_bit ? dispatch_kernel<true, ReadyRow> : dispatch_kernel<false, ReadyRow>)
+                          : (eight_bit ? dispatch_kernel<true, InputRow> : dispatch_kernel<false, InputRow>);
+  queue.launch(kernel, {dim3(sorting_blocks + rows), threads},
+               {sort, input, job.form, job.operand, job.scatters, lookahead_rows(input.x.columns)});
 }
 
 }  // namespace fourge::gpu

@@ -29,9 +29,9 @@ struct Groups {
 struct GroupedProduct : Product {
   Groups groups;
   const int* input_rows;  // by place, or null if that is the row of x
-  bool weighs;         // the routing weights multiply the rows of x
-  bool pairs_output;   // in the order that PairedOrder gives
-  bool follows_first;  // the kernel ahead is the first product or later, and writes nothing but x
+  bool weighs;            // the routing weights multiply the rows of x
+  bool pairs_output;      // in the order that PairedOrder gives
+  bool follows_first;     // the kernel ahead is the first product or later, and writes nothing but x
 };
 
 // The order of 16-bit columns that is cheapest to expand weights for. Within each 32, lane t of a quad
@@ -40,7 +40,9 @@ struct PairedOrder {
   static constexpr int kColumns = 32;
 };
 
-FOURGE_INLINE int input_row(const GroupedProduct& product, int place) { return product.input_rows == nullptr ? place : product.input_rows[place]; }
+FOURGE_INLINE int input_row(const GroupedProduct& product, int place) {
+  return product.input_rows == nullptr ? place : product.input_rows[place];
+}
 
 // What multiplies the sums of a place.
 FOURGE_INLINE float token_factor(const GroupedProduct& product, int place) {

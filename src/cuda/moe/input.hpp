@@ -30,7 +30,8 @@ fourge_tensor pair_rows(const MoeCall& call, fourge_type type, int64_t columns, 
 
 // Whether a token's pairs all have the same input.
 FOURGE_INLINE bool is_shared_by_slots(const ExpertInput& input) {
-  const bool scales_differ = input.experts.input_scale != nullptr && input.experts.input_scope == FOURGE_PER_BATCH;
+  const bool scales_differ =
+      input.experts.input_scale != nullptr && input.experts.input_scope == FOURGE_PER_BATCH;
   return input.x_rows == RowsBy::kToken && !input.weighs && !(input.rounds && scales_differ);
 }
 

@@ -27,7 +27,8 @@ class InputRow {
     Run run = load_run(x, at);
     if (input_.multiplier.type != FOURGE_NONE) {
       const RowIndex own = flat_row(input_.multiplier, index_);
-      const Run multiplier = load_run(input_.multiplier, {static_cast<int>(own.batch), static_cast<int>(own.row), at.column});
+      const Run multiplier =
+          load_run(input_.multiplier, {static_cast<int>(own.batch), static_cast<int>(own.row), at.column});
       with_activation(input_.activation, [&](auto function) {
 #pragma unroll
         for (float& value : run.values) value = function(value);
@@ -61,7 +62,9 @@ class InputRow {
   }
 
  private:
-  [[nodiscard]] FOURGE_DEVICE float given_scale() const { return input_scale_ == nullptr ? 0 : *input_scale_; }
+  [[nodiscard]] FOURGE_DEVICE float given_scale() const {
+    return input_scale_ == nullptr ? 0 : *input_scale_;
+  }
 
   const ExpertInput& input_;
   RowIndex row_;
@@ -75,7 +78,8 @@ class ReadyRow {
  public:
   static constexpr bool kGeneral = false;
 
-  FOURGE_DEVICE ReadyRow(const ExpertInput& input, int row, int /*pair*/, int /*expert*/) : x_(input.x), row_(row) {}
+  FOURGE_DEVICE ReadyRow(const ExpertInput& input, int row, int /*pair*/, int /*expert*/)
+      : x_(input.x), row_(row) {}
 
   [[nodiscard]] FOURGE_DEVICE Run load(Place place) const {
     if (columns_from(x_, place) <= 0) return {};

@@ -26,13 +26,16 @@ Product first_product(const MoeCall& call, const fourge_tensor& hidden) {
 void run_pairs(const Queue& queue, const MoePlan& plan, const MoeCall& call, char* workspace) {
   const auto launch = [&](const Projection& projection, PairProduct product, bool second) {
     product.split_tokens = splits(product.input);
-    (projection.operand == FOURGE_BF16 ? sm80::launch_pairs<FOURGE_BF16> : sm80::launch_pairs<FOURGE_FP16>)(queue, projection, product, second);
+    (projection.operand == FOURGE_BF16 ? sm80::launch_pairs<FOURGE_BF16>
+                                       : sm80::launch_pairs<FOURGE_FP16>)(queue, projection, product, second);
   };
   const ExpertInput hidden = second_input(call, Family::kPairs, workspace + plan.hidden_at);
   const bool on_input = call.weights_on_input != 0;
   if (!call.is_down_only()) {
     const ExpertInput input = first_input(call);
-    launch(plan.first, {first_product(call, hidden.x), input, on_input && !input.weighs, false, call.expert_counts}, false);
+    launch(plan.first,
+           {first_product(call, hidden.x), input, on_input && !input.weighs, false, call.expert_counts},
+           false);
   }
   Product second = projection_of(call, call.down, call.out);
   second.residual = call.residual;
@@ -46,7 +49,14 @@ class GroupedRun {
         plan_(plan),
         call_(call),
         workspace_(workspace),
-        groups_{at<int>(plan.places_at), at<int>(plan.pairs_at), at<int>(plan.tokens_at), at<float>(plan.weights_at), at<TokenTile>(plan.tiles_at), plan.most_tiles, plan.tile_tokens, plan.granule},
+        groups_{at<int>(plan.places_at),
+                at<int>(plan.pairs_at),
+                at<int>(plan.tokens_at),
+                at<float>(plan.weights_at),
+                at<TokenTile>(plan.tiles_at),
+                plan.most_tiles,
+                plan.tile_tokens,
+                plan.granule},
         hidden_(second_input(call, plan.family(), workspace + plan.hidden_at)),
         terms_(pair_rows(call, call.out.type, call.out.columns, workspace + plan.terms_at)) {}
 
@@ -89,19 +99,25 @@ class GroupedRun {
     multiply(plan_.second, product);
   }
 
-  void sort_and_prepare(const Projection& plan, const ExpertInput& input, const fourge_tensor& operand) const {
-    dispatch(queue_, {input, plan.scatters ? OperandForm::kAsGiven : plan.form, operand, groups_, true, false, call_.expert_counts});
+  void sort_and_prepare(const Projection& plan, const ExpertInput& input,
+                        const fourge_tensor& operand) const {
+    dispatch(queue_, {input, plan.scatters ? OperandForm::kAsGiven : plan.form, operand, groups_, true, false,
+                      call_.expert_counts});
     if (plan.scatters) dispatch(queue_, {input, plan.form, operand, groups_, false, true, nullptr});
   }
 
-  [[nodiscard]] GroupedProduct grouped(const Product& base, const Projection& plan, const ExpertInput& input) const {
+  [[nodiscard]] GroupedProduct grouped(const Product& base, const Projection& plan,
+                                       const ExpertInput& input) const {
     GroupedProduct product{base, groups_, nullptr, false, false, false};
     product.split_tokens = plan.form == OperandForm::kSplit;
-    if (input.x_rows != RowsBy::kPlace && !plan.scatters) product.input_rows = is_shared_by_slots(input) ? groups_.tokens : groups_.pairs;
+    if (input.x_rows != RowsBy::kPlace && !plan.scatters)
+      product.input_rows = is_shared_by_slots(input) ? groups_.tokens : groups_.pairs;
     product.x = input.x;
     if (plan.form != OperandForm::kAsGiven)
-      product.x = fourge_matrix(plan.operand, operand_rows(input, plan), input.x.columns, workspace_ + plan.operand_at);
-    if (plan.form == OperandForm::kW4a8 || (plan.form != OperandForm::kAsGiven && (input.rounds || !is_plain(input.x.type)))) {
+      product.x = fourge_matrix(plan.operand, operand_rows(input, plan), input.x.columns,
+                                workspace_ + plan.operand_at);
+    if (plan.form == OperandForm::kW4a8 ||
+        (plan.form != OperandForm::kAsGiven && (input.rounds || !is_plain(input.x.type)))) {
       product.x.global_scale = at<float>(plan.scales_at);
       product.x.global_scope = FOURGE_PER_ROW;
     } else if (is_plain(product.x.type)) {

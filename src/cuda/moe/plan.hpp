@@ -22,7 +22,8 @@ struct Projection {
   int config;  // in kMoeConfigs
   OperandForm form;
   fourge_type operand;
-  bool scatters;  // its x is copied to a row for each place, rather than gathered as it is read
+  bool reads_once;  // its weights, mostly
+  bool scatters;    // its x is copied to a row for each place, rather than gathered as it is read
   // For pairs:
   int splits;  // warps that share a pair
   int warps;
@@ -42,7 +43,8 @@ struct MoePlan {
 };
 
 inline int64_t operand_rows(const ExpertInput& input, const Projection& plan) {
-  return int64_t{plan.scatters ? pair_count(input.routing) : row_count(input)} * (plan.form == OperandForm::kSplit ? 2 : 1);
+  return int64_t{plan.scatters ? pair_count(input.routing) : row_count(input)} *
+         (plan.form == OperandForm::kSplit ? 2 : 1);
 }
 
 MoePlan plan_moe(const Device& device, const MoeCall& call);

@@ -5,7 +5,7 @@
 #include <cub/warp/warp_scan.cuh>
 
 #include "cuda/moe/groups.hpp"
-#include "cuda/primitives.cuh"
+#include "cuda/rows/run.cuh"
 
 namespace fourge::gpu {
 
@@ -35,22 +35,25 @@ class Sorter {
         share_(ceil_div(pair_count(sort.routing), sort.blocks)),
         first_(blockIdx.x * share_),
         end_(min(first_ + share_, pair_count(sort.routing))) {
-    for (int expert = threadIdx.x; expert < sort.experts; expert += blockDim.x) next_place(expert) = load(expert) = 0;
+    for (int expert = threadIdx.x; expert < sort.experts; expert += blockDim.x)
+      next_place(expert) = load(expert) = 0;
     if (threadIdx.x < kWidths) shared.tiles_by_width[threadIdx.x] = 0;
     __syncthreads();
   }
 
   FOURGE_DEVICE void run() {
-    // Only to bring them nearer while the ids are counted.
-    if (first_ + static_cast<int>(threadIdx.x) < end_) prefetch_weight(first_ + threadIdx.x);
-    for_each_pair<12>(0, pair_count(sort_.routing),
-                  [&](int pair, int expert) { if (expert >= 0) atomicAdd(&shared_.counts[pair < first_ ? 0 : 1][expert], 1); });
+    const int own = first_ + threadIdx.x;
+    if (own < end_)
+      prefetch_run(sort_.routing.weights, {0, own / top_k(sort_.routing), own % top_k(sort_.routing)});
+    for_each_pair<16>(0, pair_count(sort_.routing), [&](int pair, int expert) {
+      if (expert >= 0) atomicAdd(&shared_.counts[pair < first_ ? 0 : 1][expert], 1);
+    });
     __syncthreads();
     if (threadIdx.x < kWarp) find_first_places();
     __syncthreads();
     if (blockIdx.x == 0) list_tiles();
     const Groups& groups = sort_.groups;
-    for_each_pair<2>(first_, end_, [&](int pair, int expert) {
+    for_each_pair<1>(first_, end_, [&](int pair, int expert) {
       const float weight = routing_weight(sort_.routing, pair);
       const int place = expert < 0 ? expert : atomicAdd(&next_place(expert), 1);
       groups.places[pair] = place;
@@ -60,19 +63,14 @@ class Sorter {
       groups.tokens[place] = static_cast<uint32_t>(pair) / top_k(sort_.routing);
     });
 #pragma unroll 1
-    for (int place = max(first_, shared_.placed) + threadIdx.x; place < end_; place += blockDim.x) groups.pairs[place] = -1;
+    for (int place = max(first_, shared_.placed) + threadIdx.x; place < end_; place += blockDim.x)
+      groups.pairs[place] = -1;
   }
 
  private:
   // Until find_first_places() these count an expert's pairs before the block's share, and from it on.
   FOURGE_DEVICE int& next_place(int expert) { return shared_.counts[0][expert]; }
   FOURGE_DEVICE int& load(int expert) { return shared_.counts[1][expert]; }
-
-  FOURGE_DEVICE void prefetch_weight(uint32_t pair) const {
-    const fourge_tensor& weights = sort_.routing.weights;
-    const int64_t index = element_index(weights, 0, pair / narrow(weights.columns), pair % narrow(weights.columns));
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(weights.data) + index * element_bytes(weights.type)));
-  }
 
   template <int AtOnce, class Body>
   FOURGE_DEVICE void for_each_pair(int first, int end, const Body& body) const {
@@ -81,10 +79,12 @@ class Sorter {
       int64_t ids[AtOnce];
       const auto read = [&](const auto* all) {
 #pragma unroll
-        for (int i = 0; i < AtOnce; ++i) ids[i] = first + i * blockDim.x < end ? all[first + i * blockDim.x] : -1;
+        for (int i = 0; i < AtOnce; ++i)
+          ids[i] = first + i * blockDim.x < end ? all[first + i * blockDim.x] : -1;
       };
       const void* all = sort_.routing.ids;
-      sort_.routing.id_bytes == 8 ? read(static_cast<const int64_t*>(all)) : read(static_cast<const int32_t*>(all));
+      sort_.routing.id_bytes == 8 ? read(static_cast<const int64_t*>(all))
+                                  : read(static_cast<const int32_t*>(all));
 #pragma unroll
       for (int i = 0; i < AtOnce; ++i) {
         if (first + i * blockDim.x < end) body(first + i * blockDim.x, expert_among(ids[i], sort_.experts));
@@ -129,7 +129,9 @@ class Sorter {
   // With the widest tiles first, those that run together take equally long.
   FOURGE_DEVICE void list_tiles() {
     const Groups& groups = sort_.groups;
-    const auto claim = [&](Cut cut) { return atomicAdd(&shared_.tiles_by_width[kWidths - cut.width], cut.tiles); };
+    const auto claim = [&](Cut cut) {
+      return atomicAdd(&shared_.tiles_by_width[kWidths - cut.width], cut.tiles);
+    };
     for_each_cut([&](int /*expert*/, Cut cut) { claim(cut); });
     __syncthreads();
     if (threadIdx.x < kWarp) {
@@ -147,7 +149,8 @@ class Sorter {
       if (sort_.expert_counts != nullptr) atomicAdd(sort_.expert_counts + expert, load(expert));
     });
 #pragma unroll 1
-    for (int index = shared_.tiles + threadIdx.x; index < groups.most_tiles; index += blockDim.x) groups.tiles[index] = {};
+    for (int index = shared_.tiles + threadIdx.x; index < groups.most_tiles; index += blockDim.x)
+      groups.tiles[index] = {};
     __syncthreads();
   }
 

@@ -27,8 +27,10 @@ FOURGE_DEVICE uint32_t encode_e2m1_word(const float* values, float multiplier) {
     const uint32_t high = bits_of(__fmul_rn(values[i + 4], multiplier));
     const uint32_t cut = permute_bytes(low, high, 0x7632);
     const uint32_t inexact = __vminu2(permute_bytes(low, high, 0x5410), 0x00010001);
-    const __nv_bfloat162 y = __hmin2(__habs2(bit_cast<__nv_bfloat162>(cut | inexact)), both(E2M1::kMax));
-    const auto line = [&](float slope, float start) { return bit_cast<uint32_t>(__hfma2(y, both(slope), both(kRounder + start))); };
+    const __nv_bfloat162 y = __hmin2(bit_cast<__nv_bfloat162>((cut | inexact) & ~kSigns), both(E2M1::kMax));
+    const auto line = [&](float slope, float start) {
+      return bit_cast<uint32_t>(__hfma2(y, both(slope), both(kRounder + start)));
+    };
     magnitudes += (__vimin3_u16x2(line(2, 0), line(1, 2), line(0.5F, 4)) - kRounderBits) << 4 * i;
     signs = signs >> 4 | (cut & kSigns);
   }
@@ -190,7 +192,8 @@ FOURGE_DEVICE uint4 encode_w4a8(Run run, float multiplier) {
 
 FOURGE_DEVICE void store_w4a8(const fourge_tensor& t, Place at, uint4 encoded) {
   const int place = lane_index() % 16;
-  if (at.column < W4a8::row_bytes(t.columns)) reinterpret_cast<uint4*>(w4a8_group(t, at))[place % 4 * 4 + place / 4] = encoded;
+  if (at.column < W4a8::row_bytes(t.columns))
+    reinterpret_cast<uint4*>(w4a8_group(t, at))[place % 4 * 4 + place / 4] = encoded;
 }
 
 // A run of any quantized type as it lies in memory.

@@ -24,7 +24,8 @@ struct RowJob {
 
 // By a whole block, whose threads' first runs are at `first`.
 template <class Row, class Writer>
-FOURGE_DEVICE void write_row(const Row& row, const Writer& writer, Place first, int columns, BlockReducer& reducer) {
+FOURGE_DEVICE void write_row(const Row& row, const Writer& writer, Place first, int columns,
+                             BlockReducer& reducer) {
   const int end = round_up(columns, kWarp * kRun);
   const int stride = blockDim.x * kRun;
   // Most rows fit the block's registers. The rest of a longer one is read again, from the cache.
@@ -61,7 +62,8 @@ __global__ void __launch_bounds__(Source::kMaxThreads)
   BlockReducer reducer;
   let_next_kernel_start();
   wait_for_earlier_kernels();
-  write_row(job.source.open(first, reducer), job.writer, first, static_cast<int>(job.source.x.columns), reducer);
+  write_row(job.source.open(first, reducer), job.writer, first, static_cast<int>(job.source.x.columns),
+            reducer);
 }
 
 // Few rows are done soonest by wide blocks; many keep an SM busier as several narrow ones.
@@ -79,7 +81,8 @@ template <class Source, class Writer>
 void for_each_row(const Queue& queue, const Source& source, const Writer& writer) {
   const int64_t rows = source.x.batches * source.x.rows;
   if (rows == 0) return;
-  const Launch shape{dim3(rows), threads_for_rows(queue.device(), rows, source.x.columns, Source::kMaxThreads)};
+  const Launch shape{dim3(rows),
+                     threads_for_rows(queue.device(), rows, source.x.columns, Source::kMaxThreads)};
   queue.launch(row_kernel<Source, Writer>, shape, {source, writer, lookahead_rows(source.x.columns)});
 }
 

@@ -96,11 +96,14 @@ struct PackedRun {
            element_index(t, static_cast<uint32_t>(at.batch), static_cast<uint32_t>(at.row), at.column);
   }
 
+  // A `Last` read does not push what is still wanted out of L2.
+  template <bool Last = false>
   static FOURGE_DEVICE PackedRun load_aligned(const Bits* source) {
     PackedRun run;
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      const uint4 chunk = reinterpret_cast<const uint4*>(source)[i / 4];
+      const uint4* address = reinterpret_cast<const uint4*>(source) + i / 4;
+      const uint4 chunk = Last ? __ldcs(address) : *address;
       run.words[i] = chunk.x, run.words[i + 1] = chunk.y, run.words[i + 2] = chunk.z,
       run.words[i + 3] = chunk.w;
     }
@@ -124,13 +127,15 @@ struct PackedRun {
 
   FOURGE_DEVICE void store_aligned(Bits* target) const {
 #pragma unroll
-    for (int i = 0; i < kWords; i += 4) reinterpret_cast<uint4*>(target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+    for (int i = 0; i < kWords; i += 4)
+      reinterpret_cast<uint4*>(target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
   }
 
   // The first `count` elements. With an `interleave`, as many columns are skipped after each so many.
   FOURGE_DEVICE void store(const fourge_tensor& t, Place at, int count, int interleave = 0) const {
     Bits* target = address(t, at);
-    if (t.column_stride == 1 && count >= kRun && interleave % kRun == 0 && is_aligned(target, 16)) return store_aligned(target);
+    if (t.column_stride == 1 && count >= kRun && interleave % kRun == 0 && is_aligned(target, 16))
+      return store_aligned(target);
     int64_t stride = t.column_stride;
     asm volatile("" : "+l"(stride));
 #pragma unroll
@@ -209,6 +214,12 @@ FOURGE_DEVICE void store_run(const fourge_tensor& t, Place at, const Run& run) {
 FOURGE_DEVICE Place broadcast_place(const fourge_tensor& broadcast, const fourge_tensor& target, Place at) {
   const RowIndex index = broadcast_row(broadcast, target, at.batch, at.row);
   return {static_cast<int>(index.batch), static_cast<int>(index.row), at.column};
+}
+
+// Brings the start of a run of a plain or 8-bit tensor into L1.
+FOURGE_DEVICE void prefetch_run(const fourge_tensor& t, Place at) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(
+      static_cast<char*>(t.data) + element_index(t, at.batch, at.row, at.column) * element_bytes(t.type)));
 }
 
 // One thread's call brings a whole row of a plain or 8-bit tensor into L2, if it is contiguous.

@@ -105,7 +105,8 @@ struct QuantizedWriter {
 
 // w4a4's activations: quantized, and expanded again without the global scale. bf16 holds them exactly.
 FOURGE_DEVICE Run round_to_fp4(fourge_type type, int block, const Run& run, float global) {
-  const BlockScaling scaling = scale_block(type == FOURGE_NVFP4 ? FOURGE_NVFP4 : FOURGE_MXFP4, block, run, global);
+  const BlockScaling scaling =
+      scale_block(type == FOURGE_NVFP4 ? FOURGE_NVFP4 : FOURGE_MXFP4, block, run, global);
   Run rounded = Fp4Run::encode(run, scaling).decode();
   rounded *= decode_scale(type, scaling.scale);
   return rounded;

@@ -15,8 +15,8 @@ struct BandOutput {
 };
 
 // By the whole block, after its results. `first` is the tile's first token and the band's first column.
-static __device__ __noinline__ void quantize_band(const BandOutput& band, const fourge_tensor& results, Place first,
-                                                  int tokens, int blocks) {
+static __device__ __noinline__ void quantize_band(const BandOutput& band, const fourge_tensor& results,
+                                                  Place first, int tokens, int blocks) {
   constexpr int kRuns = kBandColumns / kRun;
   __syncthreads();
   if (threadIdx.x == 0) band.flags.raise(blockIdx.x);

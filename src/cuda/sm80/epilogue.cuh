@@ -75,7 +75,8 @@ class Epilogue {
 #pragma unroll 4
       for (int team = 0; team < teams; ++team) total += sum[team * (Config::kTeamBytes / 4)];
     }
-    return fmaf(total * scale, affine_.scale() * Config::window_factor() * product_.alpha, affine_.bias(product_.bias.type));
+    return fmaf(total * scale, affine_.scale() * Config::window_factor() * product_.alpha,
+                affine_.bias(product_.bias.type));
   }
 
   // With a gate, the result is in the gate's thread.
@@ -103,8 +104,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
         run[i] = results[Config::sum_slot(token, ((first + i / 8 * 8) << gated) + i % 8)];
-      finisher.store(rows.output(token, (tile_.group * 16 >> gated) + first), run,
-                     token < end);
+      finisher.store(rows.output(token, (tile_.group * 16 >> gated) + first), run, token < end);
     }
     finisher.end();
   }

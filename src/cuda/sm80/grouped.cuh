@@ -28,16 +28,17 @@ struct GatheredTokens {
 
   [[nodiscard]] FOURGE_DEVICE float scale(int token) const { return token_factor(product, place(token)); }
 
-  [[nodiscard]] FOURGE_DEVICE Place output(int token, int column) const {
-    return {0, place(token), column};
-  }
+  [[nodiscard]] FOURGE_DEVICE Place output(int token, int column) const { return {0, place(token), column}; }
 
   [[nodiscard]] FOURGE_DEVICE int shift() const { return product.split_tokens ? 1 : 0; }
-  [[nodiscard]] FOURGE_DEVICE int place(int token) const { return tile.first + min(token >> shift(), tile.count - 1); }
+  [[nodiscard]] FOURGE_DEVICE int place(int token) const {
+    return tile.first + min(token >> shift(), tile.count - 1);
+  }
 };
 
 template <class Config>
-__global__ void __maxnreg__(Config::kRegisters) grouped_kernel(const __grid_constant__ GroupedParameters parameters) {
+__global__ void __maxnreg__(Config::kRegisters)
+    grouped_kernel(const __grid_constant__ GroupedParameters parameters) {
   extern __shared__ __align__(16) float memory[];
   __shared__ typename Config::Table table;
   const GroupedProduct& product = parameters.product;
@@ -48,10 +49,12 @@ __global__ void __maxnreg__(Config::kRegisters) grouped_kernel(const __grid_cons
 
   const GatheredTokens tokens{product, product.groups.tiles[blockIdx.x / parameters.row_tiles]};
   if (tokens.tile.count == 0) return;
-  const Origin tile{tokens.tile.expert, static_cast<int>(blockIdx.x % parameters.row_tiles * (Config::kRows / 16)), 0};
+  const Origin tile{tokens.tile.expert,
+                    static_cast<int>(blockIdx.x % parameters.row_tiles * (Config::kRows / 16)), 0};
   const Steps steps{0, 1};
   using Loader = TokenLoader<Config, GatheredTokens>;
-  WarpProduct<Config, Loader> warp(product, tile, steps, table, Loader(product.x, tokens, steps, shared_address(memory)), memory);
+  WarpProduct<Config, Loader> warp(product, tile, steps, table,
+                                   Loader(product.x, tokens, steps, shared_address(memory)), memory);
   warp.start();
   Epilogue<Config> epilogue(product, tile);
   warp.run();
@@ -65,7 +68,8 @@ void launch_grouped(const Queue& queue, const Projection& plan, const GroupedPro
   with_moe_config<Family::kGeneral>(plan.config, product.w.type, [&]<class Choice, class Format>() {
     using Kernel = Config<Choice, Format, ElementOf<Operand>>;
     const uint32_t row_tiles = Kernel::row_tiles(product);
-    queue.launch(grouped_kernel<Kernel>, {dim3(product.groups.most_tiles * row_tiles), Kernel::kRowWarps * kWarp, Kernel::kTeamBytes},
+    queue.launch(grouped_kernel<Kernel>,
+                 {dim3(product.groups.most_tiles * row_tiles), Kernel::kRowWarps * kWarp, Kernel::kTeamBytes},
                  {product, row_tiles});
   });
 }

@@ -1,5 +1,5 @@
-// A pair's token that cannot just be copied, in place of a TokenLoader. A warp brings the columns of all its steps into shared memory
-// at once, working on them as it does, so that no launch has to prepare them.
+// A pair's token that cannot just be copied, in place of a TokenLoader. A warp brings the columns of all its
+// steps into shared memory at once, working on them as it does, so that no launch has to prepare them.
 #pragma once
 
 #include "cuda/moe/input_row.cuh"
@@ -22,8 +22,8 @@ FOURGE_DEVICE void hold_run(fourge_type type, uint32_t step, const Run& run) {
 
 // Eight lanes take a step. Returns the token's scale.
 template <fourge_type Type>
-__device__ __noinline__ float prepare_token(const ExpertInput& input, int x_row, int pair, int expert, Steps steps,
-                                            uint32_t memory) {
+__device__ __noinline__ float prepare_token(const ExpertInput& input, int x_row, int pair, int expert,
+                                            Steps steps, uint32_t memory) {
   const InputRow row(input, x_row, pair, expert);
   const int columns = static_cast<int>(input.x.columns);
   uint32_t peak = 0;
@@ -54,7 +54,8 @@ __device__ __noinline__ float prepare_token(const ExpertInput& input, int x_row,
 
 template <class Config>
 class HeldToken {
-  static constexpr fourge_type kType = std::is_same_v<typename Config::Element, Bf16Element> ? FOURGE_BF16 : FOURGE_FP16;
+  static constexpr fourge_type kType =
+      std::is_same_v<typename Config::Element, Bf16Element> ? FOURGE_BF16 : FOURGE_FP16;
 
  public:
   // The product fetches a whole ring of stages before it reads the first.
@@ -63,7 +64,8 @@ class HeldToken {
         steps_(steps),
         memory_(memory),
         step_bytes_(product.split_tokens ? 2 * kTokenBytes : kTokenBytes),
-        next_(memory + 16 * lane_in_quad() + quad_index() % 2 * (step_bytes_ - kTokenBytes) - Config::kStages * step_bytes_) {}
+        next_(memory + 16 * lane_in_quad() + quad_index() % 2 * (step_bytes_ - kTokenBytes) -
+              Config::kStages * step_bytes_) {}
 
   // Returns the token's scale.
   FOURGE_DEVICE float prepare(int x_row, int pair, int expert) const {

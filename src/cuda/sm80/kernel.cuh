@@ -54,8 +54,10 @@ __global__ void __maxnreg__(Config::kRegisters)
   float* team_memory = memory + steps.first * (Config::kTeamBytes / 4);
   const AdjacentTokens tokens{product, tile};
   using Loader = TokenLoader<Config, AdjacentTokens>;
-  WarpProduct<Config, Loader> warp(product, tile, steps, table, Loader(product.x, tokens, steps, shared_address(team_memory)), team_memory);
-  warp.weights().touch_first_step();
+  WarpProduct<Config, Loader> warp(product, tile, steps, table,
+                                   Loader(product.x, tokens, steps, shared_address(team_memory)),
+                                   team_memory);
+  warp.weights().touch_first_step(true);
   __syncthreads();
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -69,7 +71,8 @@ __global__ void __maxnreg__(Config::kRegisters)
   if (Config::kSplitsK && parameters.band.out.tensor.type != FOURGE_NONE) {
     const int blocks = kBandColumns * (product.gate.enabled != 0 ? 2 : 1) / Config::kRows;
     const Place first = tokens.output(0, tile.group / (Config::kRows / 16) / blocks * kBandColumns);
-    quantize_band(parameters.band, product.out.tensor, first, Config::kTokens / (product.split_tokens ? 2 : 1), blocks);
+    quantize_band(parameters.band, product.out.tensor, first,
+                  Config::kTokens / (product.split_tokens ? 2 : 1), blocks);
   }
 }
 
@@ -79,20 +82,22 @@ void launch_product(const Queue& queue, const Plan& plan, Product product, char*
   if (plan.quantizes_by_band) {
     const fourge_tensor& out = product.out.tensor;
     band = {product.out, {reinterpret_cast<uint64_t*>(workspace + plan.workspace.flags), fresh_flag()}};
-    product.out.tensor = fourge_matrix(band.out.rounding, out.rows, out.columns, workspace + plan.workspace.result);
+    product.out.tensor =
+        fourge_matrix(band.out.rounding, out.rows, out.columns, workspace + plan.workspace.result);
     product.out.tensor.batches = band.out.tensor.batches;
   }
-  with_dense_config<Family::kFew, Family::kGeneral>(plan.config, product.w.type, [&]<class Choice, class Format>() {
-    using Kernel = Config<Choice, Format, ElementOf<Operand>>;
-    const int row_tiles = Kernel::row_tiles(product);
-    const int token_tiles = ceil_div(product.x.rows, Kernel::kTokens);
-    const int blocks = static_cast<int>(product.w.batches) * row_tiles * token_tiles;
-    const int shared_bytes =
-        larger(plan.splits * Kernel::kTeamBytes,
-               plan.least_shared_bytes - static_cast<int>(sizeof(typename Kernel::Table)));
-    const Launch shape{dim3(blocks), plan.splits * Kernel::kRowWarps * kWarp, shared_bytes};
-    queue.launch(product_kernel<Kernel>, shape, {product, row_tiles, token_tiles, band});
-  });
+  with_dense_config<Family::kFew, Family::kGeneral>(
+      plan.config, product.w.type, [&]<class Choice, class Format>() {
+        using Kernel = Config<Choice, Format, ElementOf<Operand>>;
+        const int row_tiles = Kernel::row_tiles(product);
+        const int token_tiles = ceil_div(product.x.rows, Kernel::kTokens);
+        const int blocks = static_cast<int>(product.w.batches) * row_tiles * token_tiles;
+        const int shared_bytes =
+            larger(plan.splits * Kernel::kTeamBytes,
+                   plan.least_shared_bytes - static_cast<int>(sizeof(typename Kernel::Table)));
+        const Launch shape{dim3(blocks), plan.splits * Kernel::kRowWarps * kWarp, shared_bytes};
+        queue.launch(product_kernel<Kernel>, shape, {product, row_tiles, token_tiles, band});
+      });
 }
 
 }  // namespace fourge::gpu::sm80

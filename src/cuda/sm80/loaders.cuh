@@ -70,7 +70,7 @@ class WeightLoader {
     }
   }
 
-  FOURGE_DEVICE void touch_first_step(bool really = true) const {
+  FOURGE_DEVICE void touch_first_step(bool really) const {
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       touch(scales_[group], really && columns_left_ > 0);
@@ -161,7 +161,8 @@ class TokenLoader {
   static constexpr int kAtOnce = kThreads / kChunks;
 
  public:
-  FOURGE_DEVICE TokenLoader(const fourge_tensor& x, const Rows& rows, Steps steps, uint32_t team_memory) : x_(x) {
+  FOURGE_DEVICE TokenLoader(const fourge_tensor& x, const Rows& rows, Steps steps, uint32_t team_memory)
+      : x_(x) {
     const int token = threadIdx.x % kThreads / kChunks;
     const int chunk = threadIdx.x % kChunks;
     const int column = steps.first * kStep + 8 * chunk;

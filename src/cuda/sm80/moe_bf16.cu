@@ -6,4 +6,4 @@ namespace fourge::gpu::sm80 {
 template void launch_pairs<FOURGE_BF16>(const Queue&, const Projection&, const PairProduct&, bool);
 template void launch_grouped<FOURGE_BF16>(const Queue&, const Projection&, const GroupedProduct&);
 
-}
+}  // namespace fourge::gpu::sm80

@@ -14,10 +14,9 @@ namespace fourge::gpu::sm80 {
 
 struct PairParameters {
   PairProduct product;
-  int run;
-  int splits;      // warps that share a pair
+  int splits;                       // warps that share a pair
   int64_t code_bytes, scale_bytes;  // of an expert
-  int held_bytes;  // of a warp's part of its token
+  int held_bytes;                   // of a warp's part of its token
 };
 
 // A warp's shared memory: its stages, and then its part of the token.
@@ -28,7 +27,8 @@ struct PairMemory {
 
   FOURGE_DEVICE PairMemory(const PairParameters& parameters, float* memory)
       : stages(memory + warp_index() * (Config::kTeamBytes / 4)),
-        token(shared_address(memory) + blockDim.x / kWarp * Config::kTeamBytes + warp_index() * parameters.held_bytes) {}
+        token(shared_address(memory) + blockDim.x / kWarp * Config::kTeamBytes +
+              warp_index() * parameters.held_bytes) {}
 };
 
 template <class Choice, bool Holds>
@@ -46,7 +46,8 @@ struct OneRow {
 };
 
 template <class Config>
-FOURGE_DEVICE auto token_source(const PairProduct& product, int x_row, Steps steps, const PairMemory<Config>& own) {
+FOURGE_DEVICE auto token_source(const PairProduct& product, int x_row, Steps steps,
+                                const PairMemory<Config>& own) {
   if constexpr (Config::kHoldsToken) {
     return HeldToken<Config>(product, steps, own.token);
   } else {
@@ -65,14 +66,14 @@ struct OnePair {
 
 // In both kernels the blocks that may share weights are adjacent, so that they meet in L2.
 template <class Config>
-__global__ void __maxnreg__(Config::kRegisters) first_pair_kernel(const __grid_constant__ PairParameters parameters) {
+__global__ void __maxnreg__(Config::kRegisters)
+    first_pair_kernel(const __grid_constant__ PairParameters parameters) {
   extern __shared__ __align__(16) float memory[];
   __shared__ typename Config::Table table;
   const PairProduct& product = parameters.product;
   const fourge_routing& routing = product.input.routing;
-  const uint32_t run = parameters.run;
-  const int pair = blockIdx.x / run % pair_count(routing);
-  const int group = (blockIdx.x / run / pair_count(routing) * run + blockIdx.x % run) * (Config::kRows / 16);
+  const int pair = blockIdx.x % pair_count(routing);
+  const int group = blockIdx.x / pair_count(routing) * (Config::kRows / 16);
   const int token_row = static_cast<uint32_t>(pair) / top_k(routing);
   const Steps steps{warp_index(), parameters.splits};
   const PairMemory<Config> own(parameters, memory);
@@ -80,7 +81,8 @@ __global__ void __maxnreg__(Config::kRegisters) first_pair_kernel(const __grid_c
   table.fill(blockDim.x);
   touch(static_cast<const char*>(routing.ids) + int64_t{pair} * routing.id_bytes, true);
   WarpProduct<Config, decltype(token)> warp(product, {0, group, 0}, steps, table, token, own.stages);
-  if constexpr (!Config::kHoldsToken) warp.weights().touch_first_step(parameters.splits < 0);  // never, but it places the arithmetic
+  // The expert is not known yet, so this never prefetches. It makes ptxas work the addresses out here.
+  if constexpr (!Config::kHoldsToken) warp.weights().touch_first_step(parameters.splits < 0);
   __syncthreads();
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -93,7 +95,8 @@ __global__ void __maxnreg__(Config::kRegisters) first_pair_kernel(const __grid_c
   warp.start();
   Epilogue<Config> epilogue(product, {expert, group, 0});
   const float weight = product.weighs ? routing_weight(routing, pair) : 1;
-  if (product.expert_counts != nullptr && group == 0 && threadIdx.x == 0) atomicAdd(product.expert_counts + expert, 1);
+  if (product.expert_counts != nullptr && group == 0 && threadIdx.x == 0)
+    atomicAdd(product.expert_counts + expert, 1);
   warp.run();
   warp.leave_sums();
   __syncthreads();
@@ -108,7 +111,8 @@ FOURGE_DEVICE float pair_term(const PairProduct& product, const typename Config:
   auto token = token_source(product, pair, steps, own);
   WarpProduct<Config, decltype(token)> warp(product, tile, steps, table, token, own.stages);
   warp.start_weights();
-  RowAffine affine(product, tile.batch, Config::weight_row(product, tile.group + row / 16, row % 8, row / 8 % 2));
+  RowAffine affine(product, tile.batch,
+                   Config::weight_row(product, tile.group + row / 16, row % 8, row / 8 % 2));
   const float weight = product.weighs ? routing_weight(product.input.routing, pair) : 1;
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -118,14 +122,16 @@ FOURGE_DEVICE float pair_term(const PairProduct& product, const typename Config:
   warp.run();
   warp.leave_sums();
   __syncwarp();
-  const float sum = own.stages[Config::sum_slot(0, row)] + (product.split_tokens ? own.stages[Config::sum_slot(1, row)] : 0);
+  const float sum = own.stages[Config::sum_slot(0, row)] +
+                    (product.split_tokens ? own.stages[Config::sum_slot(1, row)] : 0);
   __syncwarp();
   const float bias = affine.bias(product.bias.type);
   return weight * fmaf(sum * scale, affine.scale() * Config::window_factor(), steps.first == 0 ? bias : 0);
 }
 
 template <class Config>
-__global__ void __maxnreg__(Config::kRegisters) second_pair_kernel(const __grid_constant__ PairParameters parameters) {
+__global__ void __maxnreg__(Config::kRegisters)
+    second_pair_kernel(const __grid_constant__ PairParameters parameters) {
   extern __shared__ __align__(16) float memory[];
   __shared__ typename Config::Table table;
   const PairProduct& product = parameters.product;
@@ -143,7 +149,8 @@ __global__ void __maxnreg__(Config::kRegisters) second_pair_kernel(const __grid_
 
   float total = 0;
 #pragma unroll 1
-  for (int slot = warp_index() / parameters.splits; slot < top_k(routing); slot += warps / parameters.splits) {
+  for (int slot = warp_index() / parameters.splits; slot < top_k(routing);
+       slot += warps / parameters.splits) {
     const int pair = token * top_k(routing) + slot;
     const int expert = uniform(expert_of(routing, pair, product.w.batches));
     if (expert >= 0) total += pair_term<Config>(product, table, own, {expert, group, 0}, steps, pair);
@@ -154,7 +161,8 @@ __global__ void __maxnreg__(Config::kRegisters) second_pair_kernel(const __grid_
   const int row = threadIdx.x;
   const int column = Config::column(product, group + row / 16, row % 8, row / 8 % 2);
   const bool stores = row < Config::kRows && column < product.out.tensor.columns;
-  const float residual = stores && product.residual.type != FOURGE_NONE ? load_element(product.residual, 0, token, column) : 0;
+  const float residual =
+      stores && product.residual.type != FOURGE_NONE ? load_element(product.residual, 0, token, column) : 0;
   __syncthreads();
   if (!stores) return;
 #pragma unroll 4
@@ -171,14 +179,17 @@ void launch_pair_kernel(const Queue& queue, const Projection& plan, const PairPr
   auto kernel = second_pair_kernel<Kernel>;
   if constexpr (Kernel::kRows == kFirstPairRows) kernel = second ? kernel : first_pair_kernel<Kernel>;
   queue.launch(kernel, {dim3(blocks), plan.warps * kWarp, shared_bytes},
-               {product, knob("KR", 0) ? Kernel::row_tiles(product) : 1, plan.splits, product.w.rows * product.w.columns / 2, scale_bytes_per_matrix(product.w), plan.held_bytes});
+               {product, plan.splits, product.w.rows * product.w.columns / 2,
+                scale_bytes_per_matrix(product.w), plan.held_bytes});
 }
 
 template <fourge_type Operand>
 void launch_pairs(const Queue& queue, const Projection& plan, const PairProduct& product, bool second) {
   with_moe_config<Family::kPairs>(plan.config, product.w.type, [&]<class Choice, class Format>() {
-    const auto launch = plan.held_bytes > 0 ? launch_pair_kernel<Config<PairChoice<Choice, true>, Format, ElementOf<Operand>>>
-                                            : launch_pair_kernel<Config<PairChoice<Choice, false>, Format, ElementOf<Operand>>>;
+    const auto launch =
+        plan.held_bytes > 0
+            ? launch_pair_kernel<Config<PairChoice<Choice, true>, Format, ElementOf<Operand>>>
+            : launch_pair_kernel<Config<PairChoice<Choice, false>, Format, ElementOf<Operand>>>;
     launch(queue, plan, product, second);
   });
 }

@@ -16,8 +16,8 @@ class WarpProduct {
   static constexpr int kStages = Config::kStages;
 
  public:
-  FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps, const typename Config::Table& table,
-                            const Tokens& tokens, float* team_memory)
+  FOURGE_DEVICE WarpProduct(const Product& product, Origin tile, Steps steps,
+                            const typename Config::Table& table, const Tokens& tokens, float* team_memory)
       : weights_(product, tile.batch, tile.group + own_group(), steps,
                  shared_address(team_memory) + Config::kStageTokenBytes + own_group() * kGroupBytes),
         tokens_(tokens),

@@ -25,29 +25,30 @@ struct alignas(16) TileNotes {
   int parts;  // to collect, or kPublishes
 };
 
-inline constexpr int kSmSharedBytes = 228 * 1024;  // of which the system takes 1 KB for each block
+inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kPublishes = -1;
 
 template <class Choice, class Format, class OperandElement>
 struct Config {
   using Element = OperandElement;
   static constexpr bool kGrouped = Choice::kValue.family == Family::kGrouped;
-  using Decoder = sm90::Decoder<Format, Element, Element::kBytes == 1 ? Share::kQuarter : kGrouped ? Share::kWords : Share::kBytes>;
+  using Decoder = sm90::Decoder<Format, Element,
+                                Element::kBytes == 1 ? Share::kQuarter
+                                : kGrouped           ? Share::kWords
+                                                     : Share::kBytes>;
 
   static constexpr bool kDense = std::is_same_v<Format, Dense>;
   static constexpr int kTokens = Choice::kValue.tokens;
   static constexpr int kCluster = Choice::kValue.cluster;
-  static constexpr int kResidents = Choice::kValue.residents;
-  static constexpr int kSharedBytes = kSmSharedBytes / kResidents - 1024;
   static constexpr int kSlices = Decoder::kRounds * kSlicesPerRound;  // in a step
   static constexpr int kSlicesPerStage = kTokens == 256 ? 1 : kSlicesPerRound;
-  static constexpr int kBoxTokens = kTokens / (kGrouped ? 2 : kCluster);  // loaded at a time
+  static constexpr int kBoxTokens = kTokens / (kGrouped ? 2 : kCluster);               // loaded at a time
   static constexpr int kOutputTokens = kTokens == 256 ? 64 : kTokens >= 64 ? 32 : 16;  // stored at a time
 
-  static constexpr int kTokenStages = kTokens == 256 ? 4 : kTokens >= 128 || kTokens == 48 ? 3 : kTokens == 64 ? 5 : kResidents == 2 ? 4 : 8;
+  static constexpr int kTokenStages = kTokens == 256 ? 4 : kTokens >= 128 ? 3 : kTokens == 64 ? 5 : 8;
 
   // Registers move between whole warpgroups, so the largest tile brings two idle warps.
-  static constexpr bool kMovesRegisters = kTokens == 256 || kResidents == 2;
+  static constexpr bool kMovesRegisters = kTokens == 256;
   static constexpr int kThreads = kConsumerThreads + (kMovesRegisters || kGrouped ? kWarpgroup : 2 * kWarp);
 
   using Notes = TileNotes<kTokens>;
@@ -57,8 +58,8 @@ struct Config {
 
   // Weights get the shared memory that is left.
   static constexpr int kWeightStages =
-      (kSharedBytes - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) -
-       sizeof(Notes) - sizeof(typename Decoder::Table) - 384) /
+      (kSharedBytes - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) - sizeof(Notes) -
+       sizeof(typename Decoder::Table) - 384) /
       sizeof(typename Decoder::Stage);
 
   using WeightCursor = Cursor<kWeightStages, 1>;
@@ -86,11 +87,11 @@ struct Config {
   };
 
   static FOURGE_DEVICE void become_producer() {
-    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kResidents == 2 ? 48 : 56));
+    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
   }
 
   static FOURGE_DEVICE void become_consumer() {
-    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kResidents == 2 ? 96 : 224));
+    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
   }
 };
 
@@ -104,13 +105,15 @@ struct Exchange {
 enum class Shortcut { kNone, kPlain, kSwiglu };
 
 inline Shortcut shortcut_for(const Product& product) {
-  if (product.out.tensor.type != FOURGE_BF16 || product.preactivation.type != FOURGE_NONE) return Shortcut::kNone;
-  if (product.gate.enabled == 0) return product.activation == FOURGE_IDENTITY ? Shortcut::kPlain : Shortcut::kNone;
-  return product.activation == FOURGE_SILU && product.precision != FOURGE_PRECISION_W4A4 ? Shortcut::kSwiglu : Shortcut::kNone;
+  if (product.out.tensor.type != FOURGE_BF16 || product.preactivation.type != FOURGE_NONE)
+    return Shortcut::kNone;
+  if (product.gate.enabled == 0)
+    return product.activation == FOURGE_IDENTITY ? Shortcut::kPlain : Shortcut::kNone;
+  return product.activation == FOURGE_SILU && product.precision != FOURGE_PRECISION_W4A4 ? Shortcut::kSwiglu
+                                                                                         : Shortcut::kNone;
 }
 
 struct Parameters {
-
   CUtensorMap x, w, out;
   Product product;
   Schedule schedule;

@@ -21,8 +21,8 @@ FOURGE_DEVICE uint32_t matrix_line(const Product& product) {
 
 // Gives lane t of a quad word t of two adjacent chunks, for its two rows in turn.
 FOURGE_DEVICE void read_words(uint32_t address, uint32_t (&words)[4]) {
-  cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(__cvta_shared_to_generic(address)), words[0],
-                                words[1], words[2], words[3]);
+  cute::SM75_U32x4_LDSM_N::copy(*static_cast<const cute::uint128_t*>(__cvta_shared_to_generic(address)),
+                                words[0], words[1], words[2], words[3]);
 }
 
 // Which of a step's codes lane t of a quad takes. The tokens' order of K decides it.
@@ -70,7 +70,8 @@ class Decoder {
   // Past the rows' end the stage holds padding or stale bytes, which are read as zero.
   FOURGE_DEVICE void open(uint32_t stage, int step) {
 #pragma unroll
-    for (int i = 0; i < 2 * kScaleWords; ++i) scales_[i % 2][i / 2] = read_scales(stage + scale_offsets_[i % 2], i / 2);
+    for (int i = 0; i < 2 * kScaleWords; ++i)
+      scales_[i % 2][i / 2] = read_scales(stage + scale_offsets_[i % 2], i / 2);
     const int columns_left = static_cast<int>(product_.w.columns) - step * kPackedStep;
     if (__builtin_expect(columns_left < kPackedStep, 0)) {
 #pragma unroll
@@ -143,10 +144,12 @@ class Decoder {
     if constexpr (LaneShare == Share::kWords) {
       const uint32_t first = read_shared<uint32_t>(row + quarter_offset(2 * index));
       if (wide_blocks()) return first;
-      return permute_bytes(first, read_shared<uint32_t>(row + quarter_offset(2 * index + 1)), lane_in_quad() < 2 ? 0x6420 : 0x7531);
+      return permute_bytes(first, read_shared<uint32_t>(row + quarter_offset(2 * index + 1)),
+                           lane_in_quad() < 2 ? 0x6420 : 0x7531);
     } else {
       const uint32_t address = row + quarter_offset(index);
-      return wide_blocks() ? permute_bytes(read_shared<uint16_t>(address), 0, 0x1100) : read_shared<uint32_t>(address);
+      return wide_blocks() ? permute_bytes(read_shared<uint16_t>(address), 0, 0x1100)
+                           : read_shared<uint32_t>(address);
     }
   }
 
@@ -190,10 +193,7 @@ class Decoder<Dense, Element, LaneShare> {
     uint8_t lines[kSlicesPerRound][kRows * kLineBytes];
   };
 
-  FOURGE_DEVICE explicit Decoder(const Product& product)
-      : line_(matrix_line(product)) {
-    pin(line_);
-  }
+  FOURGE_DEVICE explicit Decoder(const Product& product) : line_(matrix_line(product)) { pin(line_); }
 
   FOURGE_DEVICE void begin_tile(const Table& /*table*/, const StageLabel& /*label*/) {}
   FOURGE_DEVICE void open(uint32_t /*stage*/, int /*step*/) {}

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/epilogue.cuh"
-#include "cuda/sm90/exchange.cuh"
 #include "cuda/rows/run.cuh"
+#include "cuda/sm90/exchange.cuh"
 
 namespace fourge::gpu::sm90 {
 
@@ -80,29 +80,37 @@ class Epilogue {
   // Calls body(at, values) with Z for each part of the tile's tokens. Only a short body is written out,
   // since a long one would not stay in the instruction cache.
   template <bool WrittenOut, class Body>
-  FOURGE_DEVICE void for_each_part(const Sums& sums, Place at, int end, const RowTerms& terms, const Body& body) const {
+  FOURGE_DEVICE void for_each_part(const Sums& sums, Place at, int end, const RowTerms& terms,
+                                   const Body& body) const {
 #pragma unroll(WrittenOut ? Config::kTokens / Config::kOutputTokens : 1)
     for (int first = 0; first < Config::kTokens / 2; first += kPart, at.row += Config::kOutputTokens) {
       if (at.row >= end) break;
       float values[kPart];
       take_part(sums, first, terms.scales_tokens, values);
 #pragma unroll
-      for (int i = 0; i < kPart; ++i) values[i] = fmaf(values[i], terms.factors[row_of_sum(i)], terms.biases[row_of_sum(i)]);
+      for (int i = 0; i < kPart; ++i)
+        values[i] = fmaf(values[i], terms.factors[row_of_sum(i)], terms.biases[row_of_sum(i)]);
       body(at, values);
     }
   }
 
   // A part takes longer to branch on every option than to compute, so the usual cases have their own loops.
-  FOURGE_DEVICE void store(const Sums& sums, const int (&rows)[2], const float (&factors)[2], bool scales_tokens) {
+  FOURGE_DEVICE void store(const Sums& sums, const int (&rows)[2], const float (&factors)[2],
+                           bool scales_tokens) {
     const Product& product = parameters_.product;
     const bool gated = product.gate.enabled != 0;
-    const Origin origin{uniform(notes_.origin.batch), uniform(notes_.origin.row), uniform(notes_.origin.token)};
-    const RowTerms terms{{factors[0], factors[1]}, {notes_.biases[rows[0]], notes_.biases[rows[1]]}, scales_tokens};
-    const Place start{origin.batch, origin.token, (origin.row + warp_index() / 4 * kHalfRows) >> (gated ? 1 : 0)};
+    const Origin origin{uniform(notes_.origin.batch), uniform(notes_.origin.row),
+                        uniform(notes_.origin.token)};
+    const RowTerms terms{
+        {factors[0], factors[1]}, {notes_.biases[rows[0]], notes_.biases[rows[1]]}, scales_tokens};
+    const Place start{origin.batch, origin.token,
+                      (origin.row + warp_index() / 4 * kHalfRows) >> (gated ? 1 : 0)};
     if (start.column >= product.out.tensor.columns) return;
     const int end = uniform(notes_.end);
     if (parameters_.shortcut == Shortcut::kPlain) {
-      for_each_part<true>(sums, start, end, terms, [&](Place at, const auto& values) { output_.template store_bf16<false>(at, end, values); });
+      for_each_part<true>(sums, start, end, terms, [&](Place at, const auto& values) {
+        output_.template store_bf16<false>(at, end, values);
+      });
     } else if (parameters_.shortcut == Shortcut::kSwiglu) {
       const Silu<QuickSigmoid> function{0.5F * product.gate.alpha};
       for_each_part<false>(sums, start, end, terms, [&](Place at, const auto& values) {
@@ -113,7 +121,8 @@ class Epilogue {
     } else {
       for_each_part<false>(sums, start, end, terms, [&](Place at, auto& values) {
         if (gated) {
-          if (!Config::kGrouped && product.preactivation.type != FOURGE_NONE) store_preactivation(at, origin.row, rows, values);
+          if (!Config::kGrouped && product.preactivation.type != FOURGE_NONE)
+            store_preactivation(at, origin.row, rows, values);
           float results[kPart / 2];
           with_function([&](auto function) { gate(function, values, results); });
           output_.store(at, end, results);
@@ -141,10 +150,12 @@ class Epilogue {
   }
 
   template <class Function>
-  FOURGE_DEVICE void gate(Function function, const float (&values)[kPart], float (&results)[kPart / 2]) const {
+  FOURGE_DEVICE void gate(Function function, const float (&values)[kPart],
+                          float (&results)[kPart / 2]) const {
 #pragma unroll
     for (int i = 0; i < kPart / 2; ++i)
-      results[i] = apply_gate(parameters_.product.gate, function, values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]);
+      results[i] = apply_gate(parameters_.product.gate, function, values[i / 2 * 4 + i % 2],
+                              values[i / 2 * 4 + i % 2 + 2]);
   }
 
   FOURGE_DEVICE void store_preactivation(Place at, int first_row, const int (&rows)[2],

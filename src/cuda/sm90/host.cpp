@@ -36,11 +36,14 @@ CUtensorMap map_lines(const fourge_tensor& tensor, int box_rows, int line_bytes)
   const std::array<cuuint32_t, 3> box = {static_cast<cuuint32_t>(line_bytes),
                                          static_cast<cuuint32_t>(box_rows), 1};
   const std::array<cuuint32_t, 3> ones = {1, 1, 1};
+  // Fetching the next line too pays only where rows are far apart.
+  const auto promotion =
+      bytes.row > 2048 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap map;
   const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, tensor.data, sizes.data(),
                                  strides.data(), box.data(), ones.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                                  line_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     fail(FOURGE_RUNTIME_ERROR, "CUDA failed while describing a tensor to the copy engine: error ", result);
   return map;

@@ -32,7 +32,7 @@ FOURGE_DEVICE void consume(const Parameters& parameters, typename Config::Shared
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kResidents)
+__global__ void __launch_bounds__(Config::kThreads, 1)
     product_kernel(const __grid_constant__ Parameters parameters) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);

@@ -69,13 +69,14 @@ class MainLoop {
     pin(fragments);
     pin(sums);
     tokens_.wait_until_full();
-    start_batch<typename Config::Element, kBatch, Config::kTokens>(fragments, shared_.tokens[tokens_.stage()], sums);
+    start_batch<typename Config::Element, kBatch, Config::kTokens>(fragments, shared_.tokens[tokens_.stage()],
+                                                                   sums);
     if constexpr (kStagesPerRound == 2) {
       const auto first = tokens_;
       tokens_.advance();
       tokens_.wait_until_full();
-      start_batch<typename Config::Element, kBatch, Config::kTokens>(fragments + kBatch, shared_.tokens[tokens_.stage()],
-                                                    sums);
+      start_batch<typename Config::Element, kBatch, Config::kTokens>(fragments + kBatch,
+                                                                     shared_.tokens[tokens_.stage()], sums);
       wait_for_batches<1>(sums);
       first.release();
     }

@@ -11,16 +11,19 @@ class NoteTaker {
  public:
   // find_scales(tokens, scales) takes a lane's tokens together, so that their loads overlap.
   template <class FindScales>
-  FOURGE_DEVICE NoteTaker(const Product& product, Origin at, int end, const FindScales& find_scales) : at_(at), end_(end) {
+  FOURGE_DEVICE NoteTaker(const Product& product, Origin at, int end, const FindScales& find_scales)
+      : at_(at), end_(end) {
 #pragma unroll
-    for (int i = 0; i < kRows / kWarp; ++i) rows_[i] = RowAffine(product, at.batch, weight_row(product, at.row, own(i)));
+    for (int i = 0; i < kRows / kWarp; ++i)
+      rows_[i] = RowAffine(product, at.batch, weight_row(product, at.row, own(i)));
     int tokens[kTokensPerLane];
 #pragma unroll
     for (int i = 0; i < kTokensPerLane; ++i) tokens[i] = min(at.token + own(i), end - 1);
     find_scales(tokens, token_scales_);
   }
 
-  FOURGE_DEVICE void write(const Product& product, int parts, typename Config::Notes& notes, const typename Config::NoteCursor& cursor) {
+  FOURGE_DEVICE void write(const Product& product, int parts, typename Config::Notes& notes,
+                           const typename Config::NoteCursor& cursor) {
     cursor.wait_until_empty();
 #pragma unroll
     for (int i = 0; i < kTokensPerLane; ++i) {

@@ -54,7 +54,8 @@ class Output {
     wait_for_copies();  // so that after this barrier the other buffer is free too
     synchronize_warpgroup();
     if (leads()) {
-      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &parameters_.out, {2 * at.column, at.row, at.batch}, buffer);
+      ptx::cp_async_bulk_tensor(ptx::space_global, ptx::space_shared, &parameters_.out,
+                                {2 * at.column, at.row, at.batch}, buffer);
       ptx::cp_async_bulk_commit_group();
     }
   }

@@ -58,7 +58,9 @@ class Cursor {
 
   // By each of the stage's fillers. It counts once that thread's cp.async copies have arrived.
   FOURGE_DEVICE void mark_copied() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barriers_.full[stage_])) : "memory");
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barriers_.full[stage_]))
+        : "memory");
   }
 
   // For a producer, once the stage is empty. Returns the barrier that the copies of `bytes` must signal.

@@ -22,7 +22,7 @@ FOURGE_DEVICE void prefetch_weights(const Parameters& parameters) {
 // Producers find their first work before they wait for the kernel ahead, when the time is free.
 template <class Config>
 FOURGE_DEVICE void load_weights(const Parameters& parameters, typename Config::Shared& shared) {
-  typename Config::WeightCursor cursor(shared.weight_barriers);
+  WeightFiller<Config> cursor(shared);
   WorkQueue queue = own_work<Config>(parameters);
   for (Work work; queue.next(work);) {
     const WeightCopies<Config> copies(parameters.product, parameters.w, origin_of<Config>(work.tile));
@@ -43,15 +43,18 @@ FOURGE_DEVICE void load_tokens_and_notes(const Parameters& parameters, typename 
     wait_for_earlier_kernels();
     // The consumers wait for the first step, so it goes before the notes.
     if (lane_index() == 0)
-      load_slices<Config>(parameters.x, shared, tokens, at, Config::kTokens, work.first_step, work.first_step + 1);
+      load_slices<Config>(parameters.x, shared, tokens, at, Config::kTokens, work.first_step,
+                          work.first_step + 1);
     __syncwarp();
     const Product& product = parameters.product;
     const int end = min(at.token + Config::kTokens, static_cast<int>(product.x.rows));
     NoteTaker<Config> taker(product, at, end, [&](const auto& tokens, auto& scales) {
 #pragma unroll
- for (int i = 0; i < std::ssize(tokens); ++i) scales[i] = global_scale(product.x, at.batch, tokens[i]); });
+      for (int i = 0; i < std::ssize(tokens); ++i) scales[i] = global_scale(product.x, at.batch, tokens[i]);
+    });
     if (lane_index() == 0)
-      load_slices<Config>(parameters.x, shared, tokens, at, Config::kTokens, work.first_step + 1, work.end_step);
+      load_slices<Config>(parameters.x, shared, tokens, at, Config::kTokens, work.first_step + 1,
+                          work.end_step);
     __syncwarp();
     taker.write(product, work.finishes ? work.parts : kPublishes, shared.notes, notes);
   }

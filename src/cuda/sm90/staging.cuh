@@ -14,7 +14,8 @@ class Staging {
   static constexpr int kTokens = Config::kOutputTokens;
 
  public:
-  FOURGE_DEVICE explicit Staging(typename Config::Shared& shared) : buffers_(shared.output[threadIdx.x / kWarpgroup]) {}
+  FOURGE_DEVICE explicit Staging(typename Config::Shared& shared)
+      : buffers_(shared.output[threadIdx.x / kWarpgroup]) {}
 
   // Two buffers take turns. Returns the one that was written.
   template <int Count>
@@ -88,7 +89,8 @@ class Staging {
   }
 
   [[nodiscard]] FOURGE_DEVICE float* float_slot(int token, int column) const {
-    return reinterpret_cast<float*>(buffers_) + token * kHalfRows + (column ^ (token / 2 % 4 * 8) ^ (token % 2 * 4));
+    return reinterpret_cast<float*>(buffers_) + token * kHalfRows +
+           (column ^ (token / 2 % 4 * 8) ^ (token % 2 * 4));
   }
 
   typename Config::OutputBuffers& buffers_;

@@ -7,8 +7,9 @@ namespace fourge::gpu::sm90 {
 
 // Loads as many boxes as `tokens` need. Each block of a cluster loads one into all of them.
 template <class Config>
-FOURGE_DEVICE void load_slices(const CUtensorMap& map, typename Config::Shared& shared, typename Config::TokenCursor& cursor,
-                               Origin at, int tokens, int first_step, int end_step) {
+FOURGE_DEVICE void load_slices(const CUtensorMap& map, typename Config::Shared& shared,
+                               typename Config::TokenCursor& cursor, Origin at, int tokens, int first_step,
+                               int end_step) {
   constexpr int kBox = Config::kBoxTokens;
 #pragma unroll 1
   for (int slice = first_step * Config::kSlices; slice < end_step * Config::kSlices; cursor.advance()) {

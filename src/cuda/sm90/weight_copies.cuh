@@ -17,6 +17,29 @@ inline uint64_t weight_hint(bool read_once) {
   return static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
 }
 
+// A producer's position in the ring of weights. It keeps only a few stages under way: more would queue up
+// between the SMs and L2, where some SMs get a smaller share and fall behind for good.
+template <class Config>
+class WeightFiller : public Config::WeightCursor {
+ public:
+  FOURGE_DEVICE explicit WeightFiller(typename Config::Shared& shared)
+      : Config::WeightCursor(shared.weight_barriers), oldest_(shared.weight_barriers) {}
+
+  FOURGE_DEVICE void wait_for_room() {
+    if (room_ > 0) {
+      --room_;
+    } else {
+      oldest_.wait_until_full();
+      oldest_.advance();
+    }
+    this->wait_until_empty();
+  }
+
+ private:
+  typename Config::WeightCursor oldest_;
+  int room_ = smaller(3, Config::kWeightStages);
+};
+
 // The copies that fill a tile's stages of weights: one box of rows, or one for each half of a gate.
 template <class Config>
 class WeightCopies {
@@ -47,23 +70,27 @@ class WeightCopies {
   }
 
   FOURGE_DEVICE void load(int step, int tokens, uint64_t hint, typename Config::Shared& shared,
-                          typename Config::WeightCursor& cursor) const {
+                          WeightFiller<Config>& cursor) const {
     Stage& stage = shared.weights[cursor.stage()];
     const int bytes = Config::kDense ? 0 : scale_bytes(step);
-    cursor.wait_until_empty();
-    shared.labels[cursor.stage()] = {{static_cast<uint8_t>(rows_[0] % ScaleTile::kRows), static_cast<uint8_t>(rows_[1] % ScaleTile::kRows)},
+    cursor.wait_for_room();
+    shared.labels[cursor.stage()] = {{static_cast<uint8_t>(rows_[0] % ScaleTile::kRows),
+                                      static_cast<uint8_t>(rows_[1] % ScaleTile::kRows)},
                                      static_cast<uint16_t>(tokens)};
-    uint64_t* barrier =
-        cursor.expect(sizeof(stage.lines) + (has_halves(product_) ? 2 : 1) * bytes);
+    uint64_t* barrier = cursor.expect(sizeof(stage.lines) + (has_halves(product_) ? 2 : 1) * bytes);
     for_each_box([&](int box) {
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         cute::SM90_TMA_LOAD_3D::copy(&map_, barrier, hint, stage.lines[line] + box * kHalfRows * kLineBytes,
                                      (step * kLines + line) * kLineBytes, rows_[box], batch_);
       }
-      // The scales get no hint: two tiles of a gate share them, and may read them far apart in time.
-      if constexpr (!Config::kDense)
-        ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, stage.scales[box], step_scales(box, step), bytes, barrier);
+      if constexpr (!Config::kDense) {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], "
+            "%2, [%3], %4;" ::"r"(shared_address(stage.scales[box])),
+            "l"(step_scales(box, step)), "r"(bytes), "r"(shared_address(barrier)), "l"(hint)
+            : "memory");
+      }
     });
   }
 

@@ -12,10 +12,12 @@
 
 namespace fourge::gpu::sm90 {
 
-template <class Config, int Width = granule_of(Config::kTokens)>
-FOURGE_DEVICE void multiply_tokens(MainLoop<Config>& loop, int count, int steps, typename Config::Sums& sums) {
+template <class Config, int Width = next_width(Config::kTokens, 0)>
+FOURGE_DEVICE void multiply_tokens(MainLoop<Config>& loop, int count, int steps,
+                                   typename Config::Sums& sums) {
   if constexpr (Width < Config::kTokens) {
-    if (count > Width) return multiply_tokens<Config, Width + granule_of(Config::kTokens)>(loop, count, steps, sums);
+    if (count > Width)
+      return multiply_tokens<Config, next_width(Config::kTokens, Width)>(loop, count, steps, sums);
   }
   loop.multiply(0, steps, reinterpret_cast<float(&)[Width / 2]>(sums));
 }
@@ -38,7 +40,8 @@ FOURGE_DEVICE void consume_groups(const GroupedParameters& parameters, typename 
 }
 
 template <class Config>
-__global__ void __launch_bounds__(Config::kThreads, Config::kResidents) grouped_kernel(const __grid_constant__ GroupedParameters parameters) {
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    grouped_kernel(const __grid_constant__ GroupedParameters parameters) {
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(memory);
   const int warp = warp_index();
@@ -75,20 +78,23 @@ template <fourge_type Operand>
 void launch_grouped(const Queue& queue, const Projection& plan, const GroupedProduct& product) {
   with_moe_config<Family::kGrouped>(plan.config, product.w.type, [&]<class Choice, class Format>() {
     using Kernel = Config<Choice, Format, ElementOf<Operand>>;
-    static_assert(sizeof(typename Kernel::Shared) <= Kernel::kSharedBytes);
+    static_assert(sizeof(typename Kernel::Shared) <= kSharedBytes);
     const int row_tiles = static_cast<int>(ceil_div(product.w.rows, kRows * Kernel::kCluster));
-    const int clusters = static_cast<int>(
-        smaller<int64_t>(queue.device().sms * Kernel::kResidents / Kernel::kCluster, int64_t{product.groups.most_tiles} * row_tiles));
+    const int clusters = static_cast<int>(smaller<int64_t>(queue.device().sms / Kernel::kCluster,
+                                                           int64_t{product.groups.most_tiles} * row_tiles));
     const GroupedParameters parameters{
         product.input_rows == nullptr ? map_lines(product.x, Kernel::kBoxTokens) : CUtensorMap{},
         map_lines(product.w, has_halves(product) ? kHalfRows : kRows),
         product,
-        weight_hint(Kernel::kCluster == 1),
+        weight_hint(plan.reads_once),
         row_tiles,
         static_cast<int>(ceil_div(product.w.columns, kPackedStep)),
         clusters / row_tiles,
-        clusters % row_tiles, product.pairs_output && product.gate.enabled == 0 ? Shortcut::kNone : shortcut_for(product)};
-    queue.launch(grouped_kernel<Kernel>, {dim3(clusters * Kernel::kCluster), Kernel::kThreads, Kernel::kSharedBytes, Kernel::kCluster}, parameters);
+        clusters % row_tiles,
+        product.pairs_output && product.gate.enabled == 0 ? Shortcut::kNone : shortcut_for(product)};
+    queue.launch(grouped_kernel<Kernel>,
+                 {dim3(clusters * Kernel::kCluster), Kernel::kThreads, kSharedBytes, Kernel::kCluster},
+                 parameters);
   });
 }
 

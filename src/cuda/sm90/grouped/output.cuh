@@ -37,7 +37,8 @@ class GroupedOutput {
 
  private:
   template <int Count>
-  FOURGE_DEVICE void store_sixteen_bit(fourge_type type, bool paired, Place at, int end, const float (&values)[Count]) {
+  FOURGE_DEVICE void store_sixteen_bit(fourge_type type, bool paired, Place at, int end,
+                                       const float (&values)[Count]) {
     constexpr int kPerToken = Count / (Config::kOutputTokens / 4);
     constexpr int kChunks = 4 * kPerToken;
     constexpr int kAtOnce = smaller(kWarpgroup / kChunks, Config::kOutputTokens);
@@ -47,7 +48,8 @@ class GroupedOutput {
     const int chunk = threadIdx.x % kChunks;
     const int token = threadIdx.x % kWarpgroup / kChunks;
     const int column = at.column + 8 * chunk;
-    const int tokens_left = column < static_cast<int>(out.columns) && token < kAtOnce ? end - at.row - token : 0;
+    const int tokens_left =
+        column < static_cast<int>(out.columns) && token < kAtOnce ? end - at.row - token : 0;
     const uint32_t stride = narrow(out.row_stride);
     auto* target = static_cast<uint16_t*>(out.data) + uint64_t{narrow(at.row + token)} * stride + column;
     synchronize_warpgroup();
@@ -57,11 +59,13 @@ class GroupedOutput {
       const uint32_t lines = buffer + pass * kAtOnce * kChunks * 16;
       chunks[pass] = Config::Element::kBytes == 2 && paired
                          ? paired_chunk<kPerToken>(lines, token % kAtOnce, chunk)
-                         : read_shared<uint4>(lines + Staging<Config>::template chunk_offset<kPerToken>(token % kAtOnce, chunk));
+                         : read_shared<uint4>(lines + Staging<Config>::template chunk_offset<kPerToken>(
+                                                          token % kAtOnce, chunk));
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      if (pass * kAtOnce < tokens_left) *reinterpret_cast<uint4*>(target + uint64_t{stride} * (pass * kAtOnce)) = chunks[pass];
+      if (pass * kAtOnce < tokens_left)
+        *reinterpret_cast<uint4*>(target + uint64_t{stride} * (pass * kAtOnce)) = chunks[pass];
     }
   }
 
@@ -69,8 +73,11 @@ class GroupedOutput {
   template <int PerToken>
   static FOURGE_DEVICE uint4 paired_chunk(uint32_t buffer, int token, int chunk) {
     const auto word = [&](int i) {
-      const uint32_t address = buffer + Staging<Config>::template chunk_offset<PerToken>(token, chunk / 4 * 4 + i) + chunk % 4 / 2 * 4;
-      return permute_bytes(read_shared<uint32_t>(address), read_shared<uint32_t>(address + 8), chunk % 2 == 0 ? 0x5410 : 0x7632);
+      const uint32_t address = buffer +
+                               Staging<Config>::template chunk_offset<PerToken>(token, chunk / 4 * 4 + i) +
+                               chunk % 4 / 2 * 4;
+      return permute_bytes(read_shared<uint32_t>(address), read_shared<uint32_t>(address + 8),
+                           chunk % 2 == 0 ? 0x5410 : 0x7632);
     };
     return {word(0), word(1), word(2), word(3)};
   }

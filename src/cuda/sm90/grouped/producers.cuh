@@ -13,13 +13,14 @@ inline constexpr int kGatherThreads = 2 * kWarp;
 
 template <class Config>
 FOURGE_DEVICE void load_expert_weights(const GroupedParameters& parameters, typename Config::Shared& shared) {
-  typename Config::WeightCursor cursor(shared.weight_barriers);
+  WeightFiller<Config> cursor(shared);
   TileQueue<Config> queue(parameters);
   Origin at;
   for (int count; queue.next(at, count);) {
     const WeightCopies<Config> copies(parameters.product, parameters.w, at);
 #pragma unroll 1
-    for (int step = 0; step < parameters.steps; ++step, cursor.advance()) copies.load(step, count, parameters.weight_hint, shared, cursor);
+    for (int step = 0; step < parameters.steps; ++step, cursor.advance())
+      copies.load(step, count, parameters.weight_hint, shared, cursor);
   }
   cursor.wait_until_empty();
   shared.labels[cursor.stage()] = {};
@@ -28,7 +29,8 @@ FOURGE_DEVICE void load_expert_weights(const GroupedParameters& parameters, type
 
 // As token_factor(), with no load that waits for another token's.
 template <int Count>
-FOURGE_DEVICE void find_factors(const GroupedProduct& product, const int (&places)[Count], float (&factors)[Count]) {
+FOURGE_DEVICE void find_factors(const GroupedProduct& product, const int (&places)[Count],
+                                float (&factors)[Count]) {
   const fourge_tensor& x = product.x;
   int rows[Count];
   float weights[Count];
@@ -51,7 +53,9 @@ FOURGE_DEVICE void take_notes(const GroupedParameters& parameters, typename Conf
   wait_for_earlier_kernels();
   Origin at;
   for (int count; queue.next(at, count); cursor.advance()) {
-    NoteTaker<Config> taker(product, at, at.token + count, [&](const auto& places, auto& factors) { find_factors(product, places, factors); });
+    NoteTaker<Config> taker(product, at, at.token + count, [&](const auto& places, auto& factors) {
+      find_factors(product, places, factors);
+    });
     taker.write(product, 0, shared.notes, cursor);
   }
 }
@@ -63,7 +67,8 @@ FOURGE_DEVICE void copy_tokens(const GroupedParameters& parameters, typename Con
   TileQueue<Config> queue(parameters);
   wait_for_earlier_kernels();
   Origin at;
-  for (int count; queue.next(at, count);) load_slices<Config>(parameters.x, shared, cursor, {0, 0, at.token}, count, 0, parameters.steps);
+  for (int count; queue.next(at, count);)
+    load_slices<Config>(parameters.x, shared, cursor, {0, 0, at.token}, count, 0, parameters.steps);
 }
 
 // The copy engine cannot gather rows, so eight threads copy each token's line.
@@ -72,7 +77,6 @@ FOURGE_DEVICE void gather_tokens(const GroupedParameters& parameters, typename C
   constexpr int kChunks = kLineBytes / 16;
   constexpr int kAtOnce = kGatherThreads / kChunks;
   constexpr int kPasses = Config::kTokens / kAtOnce;
-  constexpr int kGranule = granule_of(Config::kTokens) / kAtOnce;  // in passes
   const fourge_tensor& x = parameters.product.x;
   const uint32_t row_bytes = Config::Element::kBytes == 1 ? W4a8::row_bytes(x.columns) : 2 * x.columns;
   const int chunk = threadIdx.x % kChunks;
@@ -97,11 +101,11 @@ FOURGE_DEVICE void gather_tokens(const GroupedParameters& parameters, typename C
         const char* first_row = static_cast<const char*>(x.data) + offset;
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          if (pass % kGranule == 0 && pass * kAtOnce >= count) break;
+          if (pass * kAtOnce >= count) break;
           // With the address worked out here, the compiler cannot keep every row's in two registers.
           asm volatile(
-              "{ .reg .u64 from; mad.wide.u32 from, %1, %2, %3; cp.async.cg.shared.global [%0], [from], 16, %4; }" ::"r"(
-                  target + pass * kAtOnce * kLineBytes),
+              "{ .reg .u64 from; mad.wide.u32 from, %1, %2, %3; cp.async.cg.shared.global [%0], [from], 16, "
+              "%4; }" ::"r"(target + pass * kAtOnce * kLineBytes),
               "r"(rows[pass]), "r"(row_bytes), "l"(first_row), "r"(bytes)
               : "memory");
         }

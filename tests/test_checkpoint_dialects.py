@@ -271,6 +271,13 @@ def test_deepseek_fp8_blocks_become_mxfp8_exactly(tmp_path, scale_type):
     assert torch.equal(weights["wq.weight"].dequantize(), expected)
 
 
+def test_modelopts_layers_beside_deepseeks(tmp_path):
+    fp8 = {"wq.weight": torch.ones(64, 64).to(E4M3), "wq.scale": torch.tensor([[0.5]]).to(E8M0)}
+    config = {"quantization_config": {"quant_method": "fp8", "quant_algo": "NVFP4"}}
+    weights = load_weights(write(tmp_path, fp8 | modelopt("w1", ones(128, 64)), config))
+    assert (product(weights["wq.weight"]), product(weights["w1.weight"])) == (32, 64)
+
+
 def test_fp8_blocks_with_any_scales_are_expanded_and_named(tmp_path):
     codes, scales = torch.randn(130, 256).to(E4M3), torch.rand(2, 2)
     write(

@@ -1,5 +1,6 @@
 """`save_pretrained` writes what we and compressed-tensors read back, whole or not at all."""
 
+import copy
 import itertools
 import json
 import os
@@ -13,6 +14,7 @@ import fourge
 import tiny_models
 from checkpoint_readers import assert_compressors_agree, stored_tensors
 from fourge.checkpoints import open_checkpoint, writer
+from fourge.checkpoints.guard import refuse_framework_saving
 from fourge.nn import Embedding, Linear
 from tiny_models import transformers
 from tiny_moe_models import moe_model
@@ -23,8 +25,8 @@ TOKENS = torch.arange(3, 27).view(2, 12)
 def assert_same_logits(first, second):
     with torch.no_grad():
         logits = [model(TOKENS.to(model.device)).logits.float() for model in (first, second)]
-    # A global scale may come back one bit off, since the file holds its reciprocal.
-    assert (logits[0] - logits[1]).norm() < 1e-3 * logits[0].norm()
+    # A GPU may choose another kernel once gpt-oss's gate and up are halves.
+    assert (logits[0] - logits[1]).norm() <= (5e-3 if logits[0].is_cuda else 0) * logits[0].norm()
 
 
 def converted(model, **options):
@@ -88,7 +90,7 @@ def test_experts_are_saved_one_by_one(tmp_path, device, family, projections):
     fourge.save_pretrained(loaded, tmp_path / "loaded")
     again = stored_tensors(tmp_path / "loaded")
     assert again.keys() == stored.keys()
-    assert all(torch.equal(again[name], tensor) for name, tensor in stored.items() if "global" not in name)
+    assert all(torch.equal(again[name], tensor) for name, tensor in stored.items())
     assert_compressors_agree(tmp_path / "loaded", 2 * (4 + 3 * 8 + 3 * (family == "Llama4Text")))
 
 
@@ -133,6 +135,15 @@ def test_mixed_formats_and_input_scales(tmp_path):
     assert_compressors_agree(tmp_path, 5)
 
 
+def test_global_scales_survive_their_reciprocals(tmp_path):
+    scales = torch.linspace(1e-3, 2e-3, 40)
+    assert not torch.equal(scales.reciprocal().reciprocal(), scales)
+    model = nn.Sequential(*(Linear(fourge.quantize(torch.ones(1, 16), "nvfp4", scale)) for scale in scales))
+    fourge.save_pretrained(model, tmp_path, max_shard_bytes=100)
+    weights = fourge.load_weights(tmp_path)
+    assert torch.equal(torch.stack([weights[f"{n}.weight"].global_scale for n in range(40)]), scales)
+
+
 WEIGHT = torch.arange(128.0).view(2, 64)
 
 
@@ -151,6 +162,14 @@ WEIGHT = torch.arange(128.0).view(2, 64)
 def test_what_the_format_cannot_hold_is_refused(tmp_path, layer, message):
     with pytest.raises(ValueError, match=message):
         fourge.save_pretrained(nn.Sequential(layer()), tmp_path / "out")
+    assert not os.listdir(tmp_path)
+
+
+def test_a_frameworks_own_saving_can_be_refused(tmp_path):
+    model = converted(tiny_models.llama())
+    refuse_framework_saving(model)
+    with pytest.raises(ValueError, match=r"fourge\.save_pretrained"):
+        copy.deepcopy(model).save_pretrained(tmp_path)
     assert not os.listdir(tmp_path)
 
 

@@ -54,7 +54,7 @@ def test_it_writes_what_converting_and_saving_does(tmp_path, capsys, kind, forma
     with torch.no_grad():
         both = model, fourge.from_pretrained(tmp_path / "out", device="cpu")
         ours, loaded = (one(TOKENS, use_cache=False).logits for one in both)
-    assert (ours - loaded).norm() < 1e-3 * ours.norm()
+    assert torch.equal(ours, loaded)
 
 
 def test_experts_stored_as_stacks_come_out_one_by_one(tmp_path, capsys):

@@ -48,15 +48,16 @@ class Scheme(NamedTuple):
         }
 
 
-def _divisor(scale: Tensor) -> Tensor:
-    """The number whose reciprocal is `scale` again, if there is one, or else the nearest."""
-    near = scale.cpu().reshape(1).reciprocal()
-    around = torch.cat([near, near.nextafter(near * 2), near.nextafter(near / 2)])
-    return around[(around.reciprocal() - scale.cpu()).abs().argmin()].reshape(1).clone()
+class Encoded(NamedTuple):
+    tensors: dict[str, Tensor]
+    """By their last names."""
+    scheme: Scheme
+    last_bit: int = 0
+    """See `Entry.last_bit`."""
 
 
-def encode(module: str, weight: Weight, eight_bit_input: bool) -> tuple[dict[str, Tensor], Scheme]:
-    """The tensors of one matrix, by their last names. What the format cannot hold exactly is refused."""
+def encode(module: str, weight: Weight, eight_bit_input: bool) -> Encoded:
+    """One matrix. What the format cannot hold exactly is refused."""
     q, input_scale, smooth = weight
     assert isinstance(q, QTensor)
 
@@ -71,7 +72,9 @@ def encode(module: str, weight: Weight, eight_bit_input: bool) -> tuple[dict[str
     per_row = not torch.equal(scales, scales[:1].expand_as(scales))
     if q.format == "fp8":
         scales = scales[:, None] if per_row else scales[:1]
-        return {"weight": q.codes, "weight_scale": scales.clone()}, Scheme("fp8", per_row, eight_bit_input)
+        return Encoded(
+            {"weight": q.codes, "weight_scale": scales.clone()}, Scheme("fp8", per_row, eight_bit_input)
+        )
     if per_row:
         raise refuse(f"a global scale for each row of {q.format}")
     if q.format != "nvfp4":
@@ -79,17 +82,19 @@ def encode(module: str, weight: Weight, eight_bit_input: bool) -> tuple[dict[str
             raise refuse(f"a global scale in {q.format}")
         is_fp8 = q.format == "mxfp8"
         tensors = {"weight" if is_fp8 else "weight_packed": q.codes, "weight_scale": q.linear_scales()}
-        return tensors, Scheme(q.format, False, is_fp8 and eight_bit_input)
-    block_scales, scale = q.linear_scales(), scales[0]
+        return Encoded(tensors, Scheme(q.format, False, is_fp8 and eight_bit_input))
+    block_scales, scale = q.linear_scales(), scales[:1]
     if scale == 0:  # which has no reciprocal
         block_scales, scale = block_scales.zero_(), scale + 1
-    if not scale.reciprocal().isfinite():
+    divisor = scale.reciprocal()
+    last_bit = int(scale.view(torch.int32) - divisor.reciprocal().view(torch.int32))
+    if not divisor.isfinite() or abs(last_bit) > 1:
         raise refuse(f"the global scale {float(scale)}")
     tensors = {"weight_packed": q.codes, "weight_scale": block_scales.view(torch.float8_e4m3fn)}
-    tensors["weight_global_scale"] = _divisor(scale)
+    tensors["weight_global_scale"] = divisor
     if input_scale is not None and input_scale > 0:
-        tensors["input_global_scale"] = _divisor(input_scale)
-    return tensors, Scheme("nvfp4", False, "input_global_scale" in tensors)
+        tensors["input_global_scale"] = input_scale.reciprocal().reshape(1)
+    return Encoded(tensors, Scheme("nvfp4", False, "input_global_scale" in tensors), last_bit)
 
 
 def recipe(schemes: dict[str, Scheme], embeddings: set[str], plain: list[str]) -> dict[str, Any]:

@@ -56,6 +56,9 @@ class Entry:
     smooth: Stored | None = None
     scale_layout: str = "linear"
     global_divides: bool = False
+    last_bit: int = 0
+    """Not every fp32 number is another's reciprocal. Adding this to the bits of the stored divisor's gives
+    the global scale that was saved, and so the very same logits."""
     unpack: Unpack = as_stored
 
     @staticmethod
@@ -118,11 +121,14 @@ class Entry:
 
     def _checked(self, codes: Tensor, scales: Tensor | None, global_scale: Tensor | None) -> QTensor:
         try:
-            return self.adopt(codes, scales, global_scale)
+            q = self.adopt(codes, scales, global_scale)
         except ValueError as error:
             problem = str(error).removeprefix("from_parts: ")
             culprit = self.global_scale if problem.startswith("global_scale") else self.scales
             raise (culprit or self.data).error(f"is damaged: {problem}") from None
+        if self.last_bit:
+            q.global_scale.view(torch.int32).add_(self.last_bit)
+        return q
 
     def static_scale(self, stored: Tensor) -> Tensor | None:
         """An input scale as it multiplies. Calibration that saw no input leaves zero, or its reciprocal."""

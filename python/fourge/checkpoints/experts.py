@@ -111,19 +111,23 @@ def _gathered(rows: list[list[Entry]]) -> Weight:
     with torch.device("cpu"):
         codes = torch.empty(count, joined, height, first.data.shape[-1], dtype=first.data.dtype)
         scales = torch.empty(count, joined, height, first.block and width // first.block, dtype=torch.uint8)
-        global_scale, input_scale = torch.ones(count, joined, height), torch.zeros(count, joined)
+        global_scale, input_scale = (
+            torch.ones(count, joined, height, dtype=torch.float32),
+            torch.zeros(count, joined, dtype=torch.float32),
+        )
     for expert, row in enumerate(rows):
         for index, entry in enumerate(row):
             parts = (*_linear_parts(entry), entry.input_scale and entry.input_scale.read())
             for whole, part in zip((codes, scales, global_scale, input_scale), parts, strict=True):
                 if part is not None:
                     whole[expert, index] = part
-    global_scale = global_scale.flatten(1)
-    if torch.equal(global_scale, global_scale[:, :1].expand_as(global_scale)):
-        global_scale = global_scale[:, 0].clone()
     stack = replace(first, scale_layout="linear").adopt(
-        codes.flatten(1, 2), scales.flatten(1, 2), global_scale
+        *(whole.flatten(1, 2) for whole in (codes, scales, global_scale))
     )
+    last_bits = torch.tensor([[[entry.last_bit] for entry in row] for row in rows], device="cpu")
+    stack.global_scale.view(torch.int32).view(global_scale.shape).add_(last_bits)
+    if (stack.global_scale == stack.global_scale[:, :1]).all():
+        stack.global_scale = stack.global_scale[:, 0].clone()
     static = first.static_scale(input_scale)
     return Weight(stack, None if static is None else static.amax(1), _smoothing(rows))
 
@@ -133,7 +137,7 @@ def _smoothing(rows: list[list[Entry]]) -> Tensor | None:
         return None
     vectors = []
     for row in rows:
-        ones = torch.ones(row[0].shape[-1], device="cpu")
+        ones = torch.ones(row[0].shape[-1], dtype=torch.float32, device="cpu")
         gate, *up = (ones if (smooth := entry.read_smooth()) is None else smooth.float() for entry in row)
         if up and not torch.equal(gate, up[0]):
             raise row[0].data.error(f"and {row[1].name!r} smooth their one input differently")

@@ -4,6 +4,7 @@ They are read into memory of their own and never mapped: a model then survives i
 overwritten, its tensors are aligned, and one expert of a stack costs only its own bytes.
 """
 
+import ctypes
 import json
 import math
 import os
@@ -60,17 +61,18 @@ class Stored(NamedTuple):
         return Stored(self.file, self.name, self.dtype, shape, self.offset + indices.start * step)
 
     def read(self) -> Tensor:
-        data = torch.empty(self.nbytes, dtype=torch.uint8, device="cpu")
-        self.read_into(data.numpy().data)
-        return data.view(self.dtype).view(self.shape)
+        return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
-    def read_into(self, target: memoryview) -> None:
-        done = 0
+    def read_into(self, tensor: Tensor) -> Tensor:
+        assert tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes == self.nbytes
+        # Going through NumPy would take longer than reading a small tensor.
+        target, done = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())), 0
         while done < len(target):  # one call gives at most 2 GB
             count = os.preadv(self.file.descriptor, [target[done:]], self.offset + done)
             if count == 0:
                 raise self.error("is cut short: the file is truncated")
             done += count
+        return tensor
 
 
 def json_object(text: bytes | str, where: object) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fourge.checkpoints.dialects.compressed_tensors import LAST_BIT
 from fourge.checkpoints.encoding import Scheme, encode, recipe
 from fourge.checkpoints.entry import Weight
 from fourge.checkpoints.experts import STACK
@@ -36,6 +37,7 @@ class Writer:
     def __init__(self, folder: Path, shard_bytes: int) -> None:
         self._folder, self._shard_bytes = folder, shard_bytes
         self._pending: dict[str, Tensor] = {}
+        self._metadata = {"format": "pt"}
         self._pending_bytes = self.total_bytes = 0
         self._shards: list[list[str]] = []
         self._names: set[str] = set()
@@ -64,11 +66,11 @@ class Writer:
                 self._pending[name] = tensor.clone()  # safetensors refuses shared memory
             storages.add(storage)
         try:
-            save_file(self._pending, self._folder / f"{len(self._shards)}.part", {"format": "pt"})
+            save_file(self._pending, self._folder / f"{len(self._shards)}.part", self._metadata)
         except SafetensorError as error:
             raise OSError(f"{self._folder}: {error}") from None
         self._shards.append(list(self._pending))
-        self._pending, self._pending_bytes = {}, 0
+        self._pending, self._pending_bytes, self._metadata = {}, 0, {"format": "pt"}
 
     def add_plain(self, name: str, tensor: Tensor) -> None:
         if tensor.dim() == 2 and name.endswith(".weight"):
@@ -81,11 +83,13 @@ class Writer:
         self, module: str, weight: Weight, eight_bit_input: bool = False, stored: bool = True
     ) -> None:
         """A tied layer is described, but not `stored`."""
-        tensors, self.schemes[module] = encode(module, weight, eight_bit_input)
+        tensors, self.schemes[module], last_bit = encode(module, weight, eight_bit_input)
         if "weight_global_scale" in tensors:
             self.global_scales[module] = float(tensors["weight_global_scale"])
         if stored:
             self._add({f"{module}.{name}".removeprefix("."): tensor for name, tensor in tensors.items()})
+            if last_bit:
+                self._metadata[LAST_BIT + module] = str(last_bit)
 
     def add_expert(
         self, names: ExpertNames, expert: int, formula: ExpertFormula | None, value: Weight | Tensor

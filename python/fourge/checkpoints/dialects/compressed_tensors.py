@@ -12,6 +12,8 @@ from fourge.checkpoints.source import Settings, Source
 from fourge.checkpoints.stored import Stored
 
 NAME = "compressed-tensors"
+# Before a module's name, a key that we add to the header and others ignore. See `Entry.last_bit`.
+LAST_BIT = "fourge.last_bit."
 
 
 class _Targets:
@@ -78,6 +80,7 @@ def _four_bit(source: Source, stem: str, codes: Stored, scales: Stored) -> Entry
     is_mx = scales.dtype in packing.EXPONENTS and stem + "weight_global_scale" not in source.tensors
     entry = packing.block_scaled(stem + "weight", codes, scales, "mxfp4" if is_mx else "nvfp4")
     entry.global_divides = True
+    entry.last_bit = {"1": 1, "-1": -1}.get(source.metadata.get(LAST_BIT + stem[:-1], ""), 0)
     global_scale = (
         None if is_mx and entry.block == 32 else source.require(stem + "weight_global_scale", codes)
     )

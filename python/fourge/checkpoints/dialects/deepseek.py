@@ -26,7 +26,7 @@ def _layers(source: Source) -> Iterator[tuple[Stored, Stored]]:
 
 
 def matches(source: Source) -> bool:
-    return any(_layers(source))
+    return any(_layers(source)) and not source.ending("weight_scale")
 
 
 def entries(source: Source) -> Iterator[Entry]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fourge.checkpoints import packing
+from fourge.checkpoints.dialects import deepseek
 from fourge.checkpoints.dialects.weight_scale import Layer, Order, layers_of, settle_order
 from fourge.checkpoints.entry import Entry, Unpack
 from fourge.checkpoints.source import Settings, Source
@@ -38,7 +39,8 @@ def matches(source: Source) -> bool:
 
 
 def _recipe(source: Source) -> Settings:
-    own = source.quantization if source.method.startswith(NAME) or not source.method else None
+    is_own = source.method.startswith(NAME) or "quant_algo" in source.quantization.values
+    own = source.quantization if is_own else None
     found = own or source.sidecar or source.header("quantization_config")
     return found.section("quantization") or found
 
@@ -64,9 +66,9 @@ def _swapped(tensor: Stored) -> Stored:
 def _read_transposed(tensor: Stored) -> Tensor:
     """Expert by expert, so that the stack is never held twice."""
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    stored = torch.empty(_swapped(tensor).shape[1:], dtype=torch.uint8, device="cpu")
     for expert, matrix in enumerate(result.view(torch.uint8)):
-        stored = _swapped(tensor).narrow(range(expert, expert + 1)).read()
-        matrix.copy_(stored[0].view(torch.uint8).T)
+        matrix.copy_(tensor.narrow(range(expert, expert + 1)).read_into(stored).T)
     return result
 
 
@@ -117,6 +119,8 @@ def entries(source: Source) -> Iterator[Entry]:
         if layer.module in exact or excluded.match(layer.module):
             odd.setdefault("is quantized, but the configuration excludes it", entry.name)
         yield entry
+    # In an export of a DeepSeek model, the layers that were left alone are as DeepSeek stored them.
+    yield from deepseek.entries(source)
     for name in by_layer:
         if f"{name}.weight" in source.tensors:
             odd.setdefault("is plain, but the configuration lists it as quantized", f"{name}.weight")

@@ -16,7 +16,7 @@ struct Sizes {
 };
 
 Tensor as_row(fourge_type plain, const Values& values) {
-  const Tensor row(plain, {1, std::ssize(values)});
+  Tensor row(plain, {1, std::ssize(values)});
   row.fill([&](int64_t, int64_t column) { return values[column]; });
   return row;
 }
@@ -28,12 +28,13 @@ Values row_of(const Values& all, int64_t row, int64_t columns) {
 // One projection of every expert, and its formula.
 struct Projection {
   Tensor w;
-  Values weights = w.values();
   std::optional<Tensor> bias{};
   std::vector<float> input_scales{};  // none, one, or one for each expert
+  mutable Values weights{};           // decoded when first needed
 
   [[nodiscard]] fourge_experts described() const {
-    return {w, bias ? fourge_tensor(*bias) : fourge_tensor{}, input_scales.empty() ? nullptr : input_scales.data(),
+    return {w, bias ? fourge_tensor(*bias) : fourge_tensor{},
+            input_scales.empty() ? nullptr : input_scales.data(),
             input_scales.size() > 1 ? FOURGE_PER_BATCH : FOURGE_PER_TENSOR};
   }
 
@@ -46,6 +47,7 @@ struct Projection {
       input = quantized(as_row(FOURGE_FP32, input), {w.type, w.block}, FOURGE_PER_ROW, input_scale(expert))
                   .values();
     }
+    if (weights.empty()) weights = w.values();
     Values sums(w.rows);
     for (int64_t n = 0; n < w.rows; ++n) {
       const double start = bias ? bias->at(expert % bias->batches, n) : 0;

@@ -136,6 +136,16 @@ TEST_P(Quantize, RoundsTiesToEven) {
   EXPECT_EQ(quantized(x, GetParam(), FOURGE_PER_TENSOR, 1).values(), expected);
 }
 
+TEST_P(Quantize, RoundsTheNeighboursOfTiesOnce) {
+  constexpr std::array kTies = {0.25F, 0.75F, 1.25F, 1.75F, 2.5F, 3.5F, 5.0F};
+  const Tensor x(FOURGE_FP32, {4, 2400});
+  x.fill([&](int64_t row, int64_t column) {
+    const float tie = kTies.at(column % kTies.size());
+    return column % 16 == 0 ? 6 : std::nextafter(tie, row % 2 == 0 ? 0.0F : 6.0F) * (row < 2 ? 1.0 : -1.0);
+  });
+  expect_blocks(x, quantized(x, GetParam(), FOURGE_PER_TENSOR, 1));
+}
+
 TEST_P(Quantize, GivesZerosFiniteScales) {
   const Tensor x = constant(FOURGE_BF16, {2, 64}, 0);
   EXPECT_EQ(quantized(x, GetParam(), FOURGE_PER_ROW).values(), x.values());

@@ -59,14 +59,15 @@ class Fp4Decoder {
   // Keeps two chunks in registers, so that the next one's loads and shuffles overlap this one's
   // arithmetic. Returns where it stopped.
   template <class Body>
-  FOURGE_INLINE int64_t stream_whole_chunks(int64_t first, int64_t end, const Body& body) const {
+  [[nodiscard]] FOURGE_INLINE int64_t stream_whole_chunks(int64_t first, int64_t end,
+                                                          const Body& body) const {
     if (!has_all_lanes() || first + kChunkRuns > end) return first;
     Codes next = read(first);
     Words next_scales = scales_.read(first);
     for (; first + kChunkRuns <= end; first += kChunkRuns) {
       const Codes codes = next;
       const Words scale_bytes = next_scales;
-      if (first + 2 * kChunkRuns <= end) [[likely]] {
+      if (first + int64_t{2} * kChunkRuns <= end) [[likely]] {
         next = read(first + kChunkRuns);
         next_scales = scales_.read(first + kChunkRuns);
       }

@@ -64,7 +64,7 @@ class RowBuffer {
 
  private:
   static constexpr int64_t kColumns = 16384;
-  static_assert(kColumns % (kMostPieces * kPiece) == 0);
+  static_assert(kColumns / kPiece % kMostPieces == 0);
 
   std::array<Piece, kColumns / kPiece + 1> slots_;
   const fourge_tensor& shape_;

@@ -102,7 +102,7 @@ size_t PackedTokens::bytes_for(const fourge_linear_args& args) {
 void PackedTokens::pack(const TokenSource& source, RowIndex to, TokenRange range) const {
   const int64_t in_group = (to.row - range.first) % group_size_;
   const int64_t first = to.row - in_group;
-  const int64_t stride = smaller<int64_t>(range.first + range.count - first, group_size_);
+  const auto stride = smaller<int64_t>(range.first + range.count - first, group_size_);
   *factors(to.batch, to.row) =
       are_bytes_ ? pack_bytes(source, group<Int8Block>(to.batch, first) + in_group, stride)
                  : pack_floats(source, fp4_format_, group<FloatArithmetic::Token>(to.batch, first) + in_group,

@@ -131,9 +131,8 @@ def run_case(case: str, folder: Path) -> None:
     for name, results in runs.items():
         times, peaks = zip(*results, strict=True)
         median, spread = statistics.median(times), f"({min(times):.2f} to {max(times):.2f})"
-        print(
-            f"  {name:13}{median:6.2f} s {spread} {median / baseline:5.2f}x, peak {max(peaks) / size:.2f} of the files"
-        )
+        peak = f"peak {max(peaks) / size:.2f} of the files"
+        print(f"  {name:13}{median:6.2f} s {spread} {median / baseline:5.2f}x, {peak}")
 
 
 if __name__ == "__main__":

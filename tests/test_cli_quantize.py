@@ -12,6 +12,7 @@ from checkpoint_readers import assert_compressors_agree, stored_tensors
 from command_line import run_fourge
 from fourge.checkpoints import open_checkpoint, writer
 from fourge.checkpoints.stored import Stored
+from tiny_models import transformers
 from tiny_moe_models import moe_model
 
 TOKENS = torch.arange(3, 27).view(2, 12)
@@ -30,7 +31,19 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
+def qwen3_vl_moe():
+    text = moe_model("Qwen3Moe", moe_intermediate_size=48).config.to_dict()
+    del text["model_type"]
+    text["rope_parameters"]["mrope_section"] = [4, 2, 2]
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3VLMoeConfig(
+        text_config=text, vision_config=vision | {"deepstack_visual_indexes": [0]}
+    )
+    return transformers.Qwen3VLMoeForConditionalGeneration(config).eval()
+
+
 MODELS = {
+    "Qwen3VLMoe": qwen3_vl_moe,
     "llama": lambda: tiny_models.llama(tie_word_embeddings=True),
     "gpt2": tiny_models.gpt2,
     **{
@@ -55,6 +68,17 @@ def test_it_writes_what_converting_and_saving_does(tmp_path, capsys, kind, forma
         both = model, fourge.from_pretrained(tmp_path / "out", device="cpu")
         ours, loaded = (one(TOKENS, use_cache=False).logits for one in both)
     assert torch.equal(ours, loaded)
+
+
+def test_stacks_stored_as_their_transposes(tmp_path, capsys):
+    qwen3_vl_moe().save_pretrained(tmp_path / "source")
+    assert run_fourge(capsys, "quantize", tmp_path / "source", tmp_path / "upright").status == 0
+    tensors = stored_tensors(tmp_path / "source")
+    turned = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
+    assert len(turned) == 4
+    save_file(tensors | turned, tmp_path / "source" / "model.safetensors")
+    assert run_fourge(capsys, "quantize", tmp_path / "source", tmp_path / "turned").status == 0
+    assert_same_files(tmp_path / "upright", tmp_path / "turned")
 
 
 def test_experts_stored_as_stacks_come_out_one_by_one(tmp_path, capsys):

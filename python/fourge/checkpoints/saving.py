@@ -40,7 +40,7 @@ class _Contents:
                 if isinstance(module, Linear) and module.bias is not None:
                     self.plain[f"{prefix}bias"] = module.bias.detach()
             elif not isinstance(module, QuantizedModule):
-                module._save_to_state_dict(self.plain, prefix, False)  # type: ignore[no-untyped-call]
+                module._save_to_state_dict(self.plain, prefix, False)
         if not self.layers and not self.experts:
             raise ValueError("cannot save a model without quantized layers; see fourge.convert")
 

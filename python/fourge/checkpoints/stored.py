@@ -64,7 +64,7 @@ class Stored(NamedTuple):
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
     def read_into(self, tensor: Tensor) -> Tensor:
-        assert tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes == self.nbytes
+        assert (tensor.is_cpu, tensor.is_contiguous(), tensor.nbytes) == (True, True, self.nbytes)
         # Going through NumPy would take longer than reading a small tensor.
         target, done = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())), 0
         while done < len(target):  # one call gives at most 2 GB

@@ -16,7 +16,7 @@ def _reverted(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     # Without a record of how it was loaded, a model gets the rules of its type.
     model = copy.copy(model)
     model._weight_conversions = None
-    return revert_weight_conversion(model, state)
+    return dict(revert_weight_conversion(model, state))
 
 
 def original_state(
@@ -37,7 +37,9 @@ def original_state(
 
 def original_experts(model: Any, name: str, shape: torch.Size) -> ExpertNames:
     """From where the down projection, of this shape, would go."""
-    first = min(_reverted(model, {f"{name}.down_proj": torch.empty(shape, device="meta")}))
+    model, probe = copy.copy(model), torch.empty(shape, device="meta")
+    model.get_parameter = lambda _: probe  # a rule may ask for the shape of the stack that is gone
+    first = min(_reverted(model, {f"{name}.down_proj": probe}))
     if not (match := ONE_EXPERT.fullmatch(first) or STACK.fullmatch(first)):
         return ExpertNames(name)
     return ExpertNames(match["name"], *(("w1", "w3", "w2") if match["projection"] == "w2" else ()))
@@ -50,7 +52,7 @@ def tied_names(model: Any) -> set[str]:
         getattr(c, "tie_word_embeddings", False) for c in (model.config, model.config.get_text_config())
     )
     heads = {f"{name}.weight" for name, module in model.named_modules() if ties and module is head}
-    return heads | model.get_expanded_tied_weights_keys(True).keys()
+    return heads | set(model.get_expanded_tied_weights_keys(True))
 
 
 def configurations(model: Any) -> dict[str, dict[str, Any]]:

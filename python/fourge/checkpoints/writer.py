@@ -114,7 +114,8 @@ class Writer:
         self._flush()
         config = config | {"quantization_config": recipe(self.schemes, self.embeddings, self.ignored)}
         self.write_json("config.json", config)
-        stem, count, weight_map = STEMS["_class_name" in config], len(self._shards), {}
+        stem, count = STEMS["_class_name" in config], len(self._shards)
+        weight_map: dict[str, str] = {}
         for index, names in enumerate(self._shards):
             file = f"{stem}-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else f"{stem}.safetensors"
             shard = (self._folder / f"{index}.part").rename(self._folder / file)

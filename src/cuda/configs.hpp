@@ -38,15 +38,19 @@ inline constexpr std::array kConfigs = {
 inline constexpr int kUniversalConfig = 0;
 inline constexpr int kGeneralConfig = 1;
 
-// A pair's tile has room for the two rows of an fp32 token.
+// A pair's tile has room for the two rows of an fp32 token. This is the first projection's, and the list
+// has the second's, whose blocks each take all of a token's slots.
+inline constexpr KernelConfig kFirstPairConfig{"pairs", Family::kPairs, 2, 32, 4};
+
 inline constexpr std::array kMoeConfigs = {
     kConfigs[kGeneralConfig],
-    KernelConfig{"pairs16", Family::kPairs, 2, 16, 4},
-    KernelConfig{"pairs32", Family::kPairs, 2, 32, 4},
+    KernelConfig{"pairs", Family::kPairs, 2, 16, 4},
     KernelConfig{"wgmma64", Family::kGrouped, 64, 128},
     KernelConfig{"wgmma160", Family::kGrouped, 160, 128, 0, 2},
     KernelConfig{"wgmma256", Family::kGrouped, 256, 128, 0, 2},
 };
+
+inline constexpr int kPairsConfig = 1;
 
 // A config as a template argument.
 template <int Index>
@@ -65,7 +69,6 @@ inline constexpr int kStep = 128;  // columns that a warp multiplies at a time
 inline constexpr int kTokenBytes = 2 * kStep;
 inline constexpr int kGroupBytes = 16 * kStep * 9 / 16;  // 16 rows of weights
 inline constexpr int kGeneralWarps = 4;
-inline constexpr int kFirstPairRows = 32;  // a config sets the second projection's
 inline constexpr int kMostWarps = 16;
 inline constexpr int kTableBytes = 1024;  // the static shared memory
 

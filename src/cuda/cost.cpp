@@ -27,6 +27,31 @@ float preparation_time(const Plan& plan, const fourge_tensor& w) {
              : kLaunch + kPerValue * real(w.batches * plan.tokens * w.columns);
 }
 
+float few_time(const Device& device, const Plan& plan, const fourge_tensor& w) {
+  constexpr float kMegabyte = 0.273F;
+  constexpr float kWarpSetUp = 0.2F;
+  constexpr float kWave = 1.25F;
+  constexpr float kCrowding = 3.75F;  // a full SM has no room for the next kernel to start in
+  constexpr float kLastWave = 0.31F;
+  const KernelConfig& config = kConfigs.at(plan.config);
+  const int warps = plan.splits;
+  const auto steps = static_cast<int>(ceil_div(w.columns, sm80::kStep));
+  const float blocks =
+      real(w.batches * ceil_div(plan.tokens, config.tokens) * round_up(w.rows, 128)) / real(config.rows);
+  const float blocks_per_sm = std::ceil(blocks / real(device.sms));
+  const int by_memory =
+      (device.shared_bytes + 1024) / (warps * sm80::team_bytes(config) + sm80::kTableBytes + 1024);
+  const float room = real(larger(smaller(by_memory, 65536 / (32 * sm80::registers(config) * warps)), 1));
+  const float waves = std::ceil(blocks_per_sm / room);
+
+  const float step_work = real(config.rows / 16) * (0.0277F + 0.0062F * real(ceil_div(config.tokens, 8))) +
+                          0.0022F * real(config.tokens);
+  const float issue = blocks_per_sm * (real(steps) * step_work + real(warps) * kWarpSetUp);
+  const float wave = real(ceil_div(steps, warps)) * (0.062F + 4.9F * step_work) + kWave;
+  return overlapped(issue, waves * wave, kMegabyte * megabytes_of(w)) +
+         kCrowding * smaller(blocks_per_sm / room, 1.0F) + (waves > 1 ? kLastWave * wave : 0);
+}
+
 float wgmma_step_time(const Plan& plan, const fourge_tensor& w) {
   const float tokens = real(kConfigs.at(plan.config).tokens);
   if (!is_fp4(w.type)) return larger(0.5F, 0.005F * tokens);
@@ -63,28 +88,6 @@ float megabytes_of(const fourge_tensor& w) {
          (is_fp4(w.type) ? 9e-6F / 16 : 1e-6F * real(element_bytes(w.type)));
 }
 
-float estimate_microseconds(const Device& device, const KernelConfig& config, const FewLaunch& launch) {
-  constexpr float kMegabyte = 0.273F;
-  constexpr float kWarpSetUp = 0.2F;
-  constexpr float kWave = 1.25F;
-  constexpr float kCrowding = 3.75F;  // a full SM has no room for the next kernel to start in
-  constexpr float kLastWave = 0.31F;
-  const int warps = launch.warps;
-  const int steps = launch.steps;
-  const float blocks_per_sm = std::ceil(real(launch.blocks) / real(device.sms));
-  const int by_memory =
-      (device.shared_bytes + 1024) / (warps * sm80::team_bytes(config) + sm80::kTableBytes + 1024);
-  const float room = real(larger(smaller(by_memory, 65536 / (32 * sm80::registers(config) * warps)), 1));
-  const float waves = std::ceil(blocks_per_sm / room);
-
-  const float step_work = real(config.rows / 16) * (0.0277F + 0.0062F * real(ceil_div(config.tokens, 8))) +
-                          0.0022F * real(config.tokens);
-  const float issue = blocks_per_sm * (real(steps) * step_work + real(warps) * kWarpSetUp);
-  const float wave = real(ceil_div(steps, warps)) * (0.062F + 4.9F * step_work) + kWave;
-  return overlapped(issue, waves * wave, kMegabyte * launch.megabytes) +
-         kCrowding * smaller(blocks_per_sm / room, 1.0F) + (waves > 1 ? kLastWave * wave : 0);
-}
-
 bool suits(const KernelConfig& config, int tokens) {
   constexpr int kMostFewTokens = 32;
   if (config.family == Family::kFew)
@@ -96,11 +99,7 @@ bool suits(const KernelConfig& config, int tokens) {
 
 float estimate_microseconds(const Device& device, const Plan& plan, const fourge_tensor& w) {
   const Family family = kConfigs.at(plan.config).family;
-  if (family == Family::kFew) {
-    const FewLaunch launch{few_blocks(plan, w, 128), plan.splits,
-                           static_cast<int>(ceil_div(w.columns, sm80::kStep)), megabytes_of(w)};
-    return preparation_time(plan, w) + estimate_microseconds(device, kConfigs.at(plan.config), launch);
-  }
+  if (family == Family::kFew) return preparation_time(plan, w) + few_time(device, plan, w);
   return family == Family::kWgmma ? preparation_time(plan, w) + wgmma_time(device, plan, w) : 0;
 }
 

@@ -11,15 +11,6 @@ bool suits(const KernelConfig& config, int tokens);
 // How long a plan for a fast kernel would take, for choosing between plans.
 float estimate_microseconds(const Device& device, const Plan& plan, const fourge_tensor& w);
 
-// A launch of a kernel whose warps split K.
-struct FewLaunch {
-  int64_t blocks;
-  int warps;
-  int steps;  // of a block
-  float megabytes;
-};
-
-float estimate_microseconds(const Device& device, const KernelConfig& config, const FewLaunch& launch);
 float megabytes_of(const fourge_tensor& w);
 
 }  // namespace fourge::gpu

@@ -62,6 +62,12 @@ int prefetch_steps_for(const Device& device, const Plan& plan, const fourge_tens
                           (int64_t{larger(plan.schedule.workers, 1)} * config.cluster * config.rows * line));
 }
 
+// With the rows padded to `band_rows`.
+int64_t few_blocks(const Plan& plan, const fourge_tensor& w, int band_rows) {
+  const KernelConfig& config = kConfigs.at(plan.config);
+  return w.batches * ceil_div(plan.tokens, config.tokens) * round_up(w.rows, band_rows) / config.rows;
+}
+
 // A small layer gains more from leaving room for the next kernel to start in.
 int least_shared_bytes_for(const Device& device, const Plan& plan, const fourge_tensor& w) {
   constexpr int64_t kSmallLayer = 20 << 20;  // weights
@@ -151,11 +157,6 @@ Plan forced_plan(const Device& device, const fourge_linear_args& args) {
 }
 
 }  // namespace
-
-int64_t few_blocks(const Plan& plan, const fourge_tensor& w, int band_rows) {
-  const KernelConfig& config = kConfigs.at(plan.config);
-  return w.batches * ceil_div(plan.tokens, config.tokens) * round_up(w.rows, band_rows) / config.rows;
-}
 
 int shared_bytes_to_spread(const Device& device, int64_t blocks_per_sm) {
   constexpr int kReserved = 1024;  // for each block, by the system

@@ -30,9 +30,6 @@ struct Plan : Route {
   WorkspaceLayout workspace;
 };
 
-// With the rows padded to `band_rows`.
-int64_t few_blocks(const Plan& plan, const fourge_tensor& w, int band_rows);
-
 // Blocks that start while another kernel ends crowd onto the first SMs that it leaves. Blocks with this
 // much shared memory cannot.
 int shared_bytes_to_spread(const Device& device, int64_t blocks_per_sm);

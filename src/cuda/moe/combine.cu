@@ -1,4 +1,7 @@
-// The launch after the grouped products. A thread adds a run of one token's terms, in the order of its slots.
+// The launch after the grouped products. A thread adds eight columns of one token's terms, in the order of
+// its slots.
+#include <array>
+
 #include "cuda/moe/kernels.hpp"
 #include "cuda/rows/run.cuh"
 
@@ -6,6 +9,9 @@ namespace fourge::gpu {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kColumns = 8;
+
+using Sums = std::array<float, kColumns>;
 
 struct Job {
   fourge_tensor terms;  // weighted already, in aligned rows of whole runs
@@ -14,80 +20,108 @@ struct Job {
   const int* places;
   int experts;
   bool weighs_bias;
+  bool stores_chunks;  // out has 16-bit elements, in aligned rows of whole chunks
   uint32_t blocks_per_token;
 };
 
-// Lane j holds slot j's place.
-template <class Bits>
-FOURGE_DEVICE Run add_terms(const Job& job, Place at, int own_place) {
-  constexpr int kAtOnce = 16 / sizeof(Bits);
-  const int slots = top_k(job.routing);
-  Run sum{};
-#pragma unroll 1
-  for (int first = 0; first < slots; first += kAtOnce) {
-    PackedRun<Bits> terms[kAtOnce] = {};
+template <fourge_type Type>
+FOURGE_DEVICE void add_chunk(uint4 chunk, float* sums) {
+  const Run values = Type == FOURGE_FP32
+                         ? bit_cast<Run>(PackedRun<uint32_t>{{chunk.x, chunk.y, chunk.z, chunk.w}})
+                         : widen(Type, {{chunk.x, chunk.y, chunk.z, chunk.w}});
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int place = __shfl_sync(kAllLanes, own_place, first + i);
-      if (place >= 0 && columns_from(job.out, at) > 0)
-        terms[i] = PackedRun<Bits>::template load_aligned<true>(
-            PackedRun<Bits>::address(job.terms, {0, place, at.column}));
-    }
-#pragma unroll
-    for (const auto& term : terms) {
-      if constexpr (sizeof(Bits) == 4) {
-        sum += bit_cast<Run>(term);
-      } else {
-        sum += widen(job.terms.type, term);
-      }
-    }
-  }
-  return sum;
+  for (int i = 0; i < 16 / element_bytes(Type); ++i) sums[i] += values[i];
 }
 
-// Out of line, since a call's time for few tokens is mostly that of fetching its instructions.
-__device__ __noinline__ Run add_biases(const Job& job, Place at, Run sum) {
-  const int pair = at.row * top_k(job.routing) + min(lane_index(), top_k(job.routing) - 1);
-  const int own_expert = expert_of(job.routing, pair, job.experts);
-  const float own_weight = job.weighs_bias ? routing_weight(job.routing, pair) : 1;
-#pragma unroll 2
-  for (int slot = 0; slot < top_k(job.routing); ++slot) {
+// Lane j holds slot j's place.
+template <fourge_type Type>
+FOURGE_DEVICE Sums add_terms(const Job& job, int column, int own_place) {
+  constexpr int kChunks = Type == FOURGE_FP32 ? 2 : 1;
+  constexpr int kAtOnce = 8 / kChunks;
+  const auto* first_row = static_cast<const uint4*>(job.terms.data) + column / kColumns * kChunks;
+  const uint32_t stride = narrow(job.terms.row_stride) / kColumns * kChunks;
+  const bool inside = column < job.out.columns;
+  Sums sums{};
+#pragma unroll 1
+  for (int first = 0; first < top_k(job.routing); first += kAtOnce) {
+    uint4 chunks[kAtOnce * kChunks] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kChunks; ++i) {
+      const int place = __shfl_sync(kAllLanes, own_place, first + i / kChunks);
+      // Terms that have been read should leave L2 before those that have not.
+      if (place >= 0 && inside)
+        chunks[i] = __ldcs(first_row + uint64_t{narrow(place)} * stride + i % kChunks);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce * kChunks; ++i) add_chunk<Type>(chunks[i], &sums[i % kChunks * 4]);
+  }
+  return sums;
+}
+
+FOURGE_DEVICE void add_row(const fourge_tensor& t, Place at, float weight, Sums& sums) {
+  const Run values = load_run(t, at);
+#pragma unroll
+  for (int i = 0; i < kColumns; ++i) sums[i] = fmaf(values[i], weight, sums[i]);
+}
+
+// These two are out of line, since a call's time for few tokens is mostly that of fetching its instructions.
+__device__ __noinline__ Sums with_biases_and_residual(const Job& job, Place at, Sums sums) {
+  const int slots = job.bias.type == FOURGE_NONE ? 0 : top_k(job.routing);
+  const int pair = at.row * slots + lane_index();
+  const int own_expert = lane_index() < slots ? expert_of(job.routing, pair, job.experts) : FOURGE_NO_EXPERT;
+  const float own_weight = lane_index() < slots && job.weighs_bias ? routing_weight(job.routing, pair) : 1;
+#pragma unroll 1
+  for (int slot = 0; slot < slots; ++slot) {
     const int expert = __shfl_sync(kAllLanes, own_expert, slot);
     const float weight = __shfl_sync(kAllLanes, own_weight, slot);
-    if (expert < 0) continue;
-    Run bias = load_run(job.bias, {job.bias.batches == 1 ? 0 : expert, 0, at.column});
-    bias *= weight;
-    sum += bias;
+    if (expert >= 0) add_row(job.bias, {job.bias.batches == 1 ? 0 : expert, 0, at.column}, weight, sums);
   }
-  return sum;
+  if (job.residual.type != FOURGE_NONE) add_row(job.residual, at, 1, sums);
+  return sums;
 }
 
-template <class Bits>
+__device__ __noinline__ void store_each(const fourge_tensor& out, Place at, Sums sums) {
+#pragma unroll
+  for (int i = 0; i < kColumns; ++i) {
+    if (i < columns_from(out, at)) store_element(out, 0, at.row, at.column + i, sums[i]);
+  }
+}
+
+template <fourge_type Type>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Job job) {
   const Place at{0, static_cast<int>(blockIdx.x / job.blocks_per_token),
-                 static_cast<int>(blockIdx.x % job.blocks_per_token * kThreads + threadIdx.x) * kRun};
+                 static_cast<int>(blockIdx.x % job.blocks_per_token * kThreads + threadIdx.x) * kColumns};
   let_next_kernel_start();
   // The product ahead starts this kernel only once the sorting has ended.
   const int slots = top_k(job.routing);
   const int place = lane_index() < slots ? job.places[at.row * slots + lane_index()] : FOURGE_NO_EXPERT;
   const bool bad = __any_sync(kAllLanes, place == kBadExpert);
   wait_for_earlier_kernels();
-  Run sum = add_terms<Bits>(job, at, place);
-  if (job.bias.type != FOURGE_NONE && slots > 0) sum = add_biases(job, at, sum);
-  if (job.residual.type != FOURGE_NONE) sum += load_run(job.residual, at);
-  if (bad) sum *= float_of(kNanBits);
-  store_run(job.out, at, sum);
+  Sums sums = add_terms<Type>(job, at.column, place);
+  if (job.bias.type != FOURGE_NONE || job.residual.type != FOURGE_NONE)
+    sums = with_biases_and_residual(job, at, sums);
+  Run run{};
+#pragma unroll
+  for (int i = 0; i < kColumns; ++i) run[i] = sums[i] = bad ? float_of(kNanBits) : sums[i];
+  if (!job.stores_chunks) return store_each(job.out, at, sums);
+  const auto [words] = narrow_run(Type, run);
+  if (at.column < job.out.columns)
+    *reinterpret_cast<uint4*>(SixteenBitRun::address(job.out, at)) = {words[0], words[1], words[2], words[3]};
 }
 
 }  // namespace
 
 void combine(const Queue& queue, const MoeCall& call, const fourge_tensor& terms, const int* places) {
-  const auto blocks_per_token =
-      static_cast<uint32_t>(ceil_div(larger<int64_t>(call.out.columns, 1), kThreads * kRun));
-  queue.launch(terms.type == FOURGE_FP32 ? combine_kernel<uint32_t> : combine_kernel<uint16_t>,
-               {dim3(token_count(call.routing) * blocks_per_token), kThreads},
-               {terms, call.down.bias, call.residual, call.out, call.routing, places,
-                static_cast<int>(call.down.w.batches), call.weights_on_input == 0, blocks_per_token});
+  const fourge_tensor& out = call.out;
+  const auto blocks_per_token = static_cast<uint32_t>(ceil_div(out.columns, kThreads * kColumns));
+  const bool stores_chunks = out.type != FOURGE_FP32 && has_aligned_rows(out) && out.columns % kColumns == 0;
+  const auto sixteen_bit =
+      out.type == FOURGE_BF16 ? combine_kernel<FOURGE_BF16> : combine_kernel<FOURGE_FP16>;
+  queue.launch(
+      out.type == FOURGE_FP32 ? combine_kernel<FOURGE_FP32> : sixteen_bit,
+      {dim3(token_count(call.routing) * blocks_per_token), kThreads},
+      {terms, call.down.bias, call.residual, out, call.routing, places, static_cast<int>(call.down.w.batches),
+       call.weights_on_input == 0, stores_chunks, blocks_per_token});
 }
 
 }  // namespace fourge::gpu

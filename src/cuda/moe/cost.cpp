@@ -1,6 +1,7 @@
 // The constants are fitted to an H100.
 #include "cuda/moe/cost.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "cuda/cost.hpp"
@@ -29,8 +30,9 @@ bool fits_one_tile(const KernelConfig& config, const MoeCall& call) {
   return mean_load(call) <= static_cast<float>(config.tokens);
 }
 
-float active_megabytes(const fourge_tensor& w, const fourge_routing& routing) {
-  return megabytes_of(w) * active_share(w, routing);
+int quickest_splits(const Device& device, const KernelConfig& config, int64_t blocks, int slots, int steps) {
+  if (config.rows != kFirstPairConfig.rows) return ceil_div(6, slots);
+  return blocks <= 4 * int64_t{device.sms} ? 4 : std::clamp(ceil_div(steps, 8), 2, 4);
 }
 
 // Only pairs compete with groups, and only at loads where reading the weights sets the time.
@@ -38,9 +40,12 @@ float estimate_microseconds(const MoePlan& plan, const MoeCall& call) {
   const float all = megabytes_of(call.down.w) + (call.is_down_only() ? 0 : megabytes_of(call.up.w));
   const float by_pairs = all * mean_load(call);
   const float active = all * active_share(call.down.w, call.routing);
-  if (plan.family() == Family::kPairs) return 7 + 0.36F * by_pairs;
+  if (plan.family() == Family::kPairs) return 8 + 0.335F * by_pairs;
   if (plan.family() == Family::kGeneral) return 20 + 1.05F * active + 0.03F * by_pairs;
-  return 13 + (plan.second.operand == FOURGE_W4A8 ? 0.355F : 0.375F) * active;
+  return 13 + (plan.second.operand == FOURGE_W4A8 ? 0.355F
+               : call.down.w.type == FOURGE_NVFP4 ? 0.41F
+                                                  : 0.46F) *
+                  active;
 }
 
 }  // namespace fourge::gpu

@@ -11,8 +11,8 @@ bool suits_load(const KernelConfig& config, const MoeCall& call);
 // Whether most experts that have tokens have one tile of them.
 bool fits_one_tile(const KernelConfig& config, const MoeCall& call);
 
-// Of the weights that `routing` reaches.
-float active_megabytes(const fourge_tensor& w, const fourge_routing& routing);
+// How many warps should share each of a block's `slots` pairs, which have `steps` each.
+int quickest_splits(const Device& device, const KernelConfig& config, int64_t blocks, int slots, int steps);
 
 float estimate_microseconds(const MoePlan& plan, const MoeCall& call);
 

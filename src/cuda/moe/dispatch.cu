@@ -126,17 +126,19 @@ __global__ void __launch_bounds__(kMostThreads) dispatch_kernel(const __grid_con
 
 void dispatch(const Queue& queue, const Dispatch& job) {
   constexpr int kPairsPerBlock = 256;
-  constexpr int kMostSortingBlocks = 32;
   const ExpertInput& input = job.input;
   const int pairs = pair_count(input.routing);
-  const int sorting_blocks = job.sorts ? smaller(ceil_div(pairs, kPairsPerBlock), kMostSortingBlocks) : 0;
+  const int sorting_blocks = job.sorts ? smaller(ceil_div(pairs, kPairsPerBlock) + 1, kMostSortingBlocks) : 0;
   const int rows = job.form == OperandForm::kAsGiven ? 0 : row_count(input);
+  const int sorting_threads = rows == 0 && pairs > 4096 ? kMostThreads : 256;
   const int threads = larger(threads_for_rows(queue.device(), rows, input.x.columns, kMostThreads),
-                             !job.sorts                  ? 0
-                             : rows == 0 && pairs > 4096 ? kMostThreads
-                                                         : 256);
-  const Sort sort{input.routing, job.groups, job.expert_counts, static_cast<int>(input.experts.w.batches),
-                  sorting_blocks};
+                             job.sorts ? sorting_threads : 0);
+  Sort sort{input.routing,  job.groups, job.expert_counts, static_cast<int>(input.experts.w.batches),
+            sorting_blocks, true};
+  if (job.sorts && pairs > kMostRecounted)
+    queue.launch(dispatch_kernel<false, ReadyRow>, {dim3(sorting_blocks), kMostThreads},
+                 {sort, input, job.form, job.operand, false, 0});
+  sort.only_counts = false;
   const bool eight_bit = job.form == OperandForm::kW4a8;
   const auto kernel = rows == 0 || can_copy(input)
                           ? (eight_bit ? dispatch_kernel<true, ReadyRow> : dispatch_kernel<false, ReadyRow>)

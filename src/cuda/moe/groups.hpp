@@ -12,12 +12,17 @@ struct alignas(16) TokenTile {
   int expert, first, count;
 };
 
+inline constexpr int kMostSortingBlocks = 33;
+// Up to so many pairs, each sorting block counts them all. More are counted once, by a launch before.
+inline constexpr int kMostRecounted = 8192;
+
 // What sorting leaves in the workspace.
 struct Groups {
   int* places;       // by pair; negative without an expert
   int* pairs;        // by place; -1 past the last
   int* tokens;       // by place
   float* weights;    // by place
+  int* counts;       // by sorting block and expert, past kMostRecounted
   TokenTile* tiles;  // the widest first, then at least one that is empty
   int most_tiles;
   int tile_tokens;  // at most

@@ -53,6 +53,7 @@ class GroupedRun {
                 at<int>(plan.pairs_at),
                 at<int>(plan.tokens_at),
                 at<float>(plan.weights_at),
+                at<int>(plan.counts_at),
                 at<TokenTile>(plan.tiles_at),
                 plan.most_tiles,
                 plan.tile_tokens,

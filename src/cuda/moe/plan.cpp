@@ -1,21 +1,16 @@
 #include "cuda/moe/plan.hpp"
 
-#include <cmath>
 #include <cstdio>
 #include <optional>
 
 #include "common/error.hpp"
-#include "cuda/cost.hpp"
 #include "cuda/forced_config.hpp"
 #include "cuda/moe/cost.hpp"
+#include "cuda/moe/groups.hpp"
 #include "cuda/plan.hpp"
-#include "cuda/product.hpp"
 
 namespace fourge::gpu {
 namespace {
-
-constexpr int kFirstPairsConfig = 2;
-static_assert(kMoeConfigs[kFirstPairsConfig].rows == sm80::kFirstPairRows);
 
 const char* obstacle(const Device& device, const KernelConfig& config, const MoeCall& call) {
   if (!is_available(device, config)) return "this device does not have it";
@@ -58,59 +53,44 @@ bool fits_grid(int64_t token_tiles, const fourge_tensor& w, const KernelConfig& 
   return token_tiles * (round_up(w.rows, 256) / config.rows) < int64_t{1} << 30;
 }
 
-struct PairChoice {
-  Projection plan{};
-  float time = INFINITY;  // if no block can hold its tokens
-};
-
-// A block works through `slots` pairs. `forced_splits` is 0 for the best number.
-PairChoice pair_projection(const Device& device, int index, const ExpertInput& input, int slots,
-                           int forced_splits) {
-  const KernelConfig config = sm80::holding_token(kMoeConfigs.at(index), !can_copy(input));
+// A block works through `slots` pairs. Nothing if it cannot hold their tokens.
+std::optional<Projection> pair_projection(const Device& device, const KernelConfig& tile,
+                                          const ExpertInput& input, int slots, int forced_splits) {
+  const KernelConfig config = sm80::holding_token(tile, !can_copy(input));
   const fourge_tensor& w = input.experts.w;
   const int units = pair_count(input.routing) / slots;
   const int64_t blocks = units * round_up(w.rows, 128) / config.rows;
   const auto steps = static_cast<int>(ceil_div(w.columns, sm80::kStep));
   const int slots_at_once = ceil_div(slots, ceil_div(slots, sm80::kMostWarps));
-  PairChoice best;
-  for (const int wanted : {1, 2, 3, 4, 6, 8}) {
-    Projection plan{};
-    plan.config = index;
-    plan.operand = sixteen_bit_type(input);
-    plan.splits =
-        smaller(smaller(forced_splits > 0 ? forced_splits : wanted, steps), sm80::kMostWarps / slots_at_once);
-    plan.warps = plan.splits * slots_at_once;
-    const int64_t held = config.holds_token ? int64_t{ceil_div(steps, plan.splits)} * sm80::kTokenBytes *
-                                                  (splits(input) ? 2 : 1)
-                                            : 0;
-    const int64_t bytes = plan.warps * (sm80::team_bytes(config) + held) + sm80::kTableBytes;
-    if (bytes > device.shared_bytes || !fits_grid(units, w, config)) continue;
-    plan.held_bytes = static_cast<int>(held);
-    if (device.capability >= 90)
-      plan.least_shared_bytes = shared_bytes_to_spread(device, ceil_div(blocks, device.sms));
-    const float time = estimate_microseconds(
-        device, config, {blocks, plan.warps, steps * slots, active_megabytes(w, input.routing)});
-    if (time < best.time) best = {plan, time};
-  }
-  return best;
+  const int wanted =
+      forced_splits > 0 ? forced_splits : quickest_splits(device, config, blocks, slots, steps);
+  Projection plan{};
+  plan.operand = sixteen_bit_type(input);
+  plan.splits = smaller(smaller(wanted, steps), sm80::kMostWarps / slots_at_once);
+  plan.warps = plan.splits * slots_at_once;
+  const int64_t held_steps = config.holds_token ? ceil_div(steps, plan.splits) : 0;
+  const int64_t held = held_steps * sm80::kTokenBytes * (splits(input) ? 2 : 1);
+  const int64_t bytes = plan.warps * (sm80::team_bytes(config) + held) + sm80::kTableBytes;
+  if (bytes > device.shared_bytes || !fits_grid(units, w, config)) return {};
+  plan.held_bytes = static_cast<int>(held);
+  if (device.capability >= 90)
+    plan.least_shared_bytes = shared_bytes_to_spread(device, ceil_div(blocks, device.sms));
+  return plan;
 }
 
-std::optional<MoePlan> pairs_plan(const Device& device, const MoeCall& call, const ForcedConfig& forced) {
-  PairChoice first{{}, 0};
-  PairChoice second;
-  if (!call.is_down_only())
-    first = pair_projection(device, kFirstPairsConfig, first_input(call), 1, forced.numbers[0]);
-  for (int index = 0; index < static_cast<int>(kMoeConfigs.size()); ++index) {
-    const KernelConfig& config = kMoeConfigs.at(index);
-    if (config.family != Family::kPairs || (call.config != nullptr && forced.name != config.name)) continue;
-    const PairChoice choice = pair_projection(device, index, second_input(call, Family::kPairs, nullptr),
-                                              top_k(call.routing), forced.numbers[1]);
-    if (choice.time < second.time) second = choice;
-  }
-  if (std::isinf(first.time + second.time)) return {};
+std::optional<MoePlan> pairs_plan(const Device& device, int index, const MoeCall& call,
+                                  const ForcedConfig& forced) {
+  const auto first = call.is_down_only()
+                         ? Projection{}
+                         : pair_projection(device, kFirstPairConfig, first_input(call), 1, forced.numbers[0]);
+  const auto second =
+      pair_projection(device, kMoeConfigs.at(index), second_input(call, Family::kPairs, nullptr),
+                      top_k(call.routing), forced.numbers[1]);
+  if (!first || !second) return {};
   MoePlan plan{};
-  plan.first = first.plan;
-  plan.second = second.plan;
+  plan.first = *first;
+  plan.second = *second;
+  plan.first.config = plan.second.config = index;
   return plan;
 }
 
@@ -154,6 +134,7 @@ void lay_out(const MoeCall& call, MoePlan& plan) {
     plan.pairs_at = space.reserve(pairs * 4);
     plan.tokens_at = space.reserve(pairs * 4);
     plan.weights_at = space.reserve(pairs * 4);
+    plan.counts_at = space.reserve(pairs > kMostRecounted ? kMostSortingBlocks * call.down.w.batches * 4 : 0);
     plan.tiles_at = space.reserve(int64_t{plan.most_tiles} * 16);
     plan.terms_at = space.reserve(bytes_of(call.out.type, call.out.columns));
   }
@@ -167,16 +148,14 @@ MoePlan plan_moe(const Device& device, const MoeCall& call) {
   std::optional<MoePlan> best;
   for (int index = 0; index < static_cast<int>(kMoeConfigs.size()); ++index) {
     const KernelConfig& config = kMoeConfigs.at(index);
-    const bool offered = config.family == Family::kGrouped
-                             ? suits_load(config, call)
-                             : config.family == Family::kGeneral || index == kFirstPairsConfig;
+    const bool offered = config.family != Family::kGrouped || suits_load(config, call);
     if (call.config != nullptr ? forced.name != config.name : !offered) continue;
     if (const char* why = obstacle(device, config, call)) {
       if (call.config != nullptr) fail(FOURGE_UNSUPPORTED, "config is '", call.config, "', but ", why);
       continue;
     }
     const auto plan =
-        config.family == Family::kPairs ? pairs_plan(device, call, forced) : groups_plan(index, call);
+        config.family == Family::kPairs ? pairs_plan(device, index, call, forced) : groups_plan(index, call);
     if (plan && (!best || estimate_microseconds(*plan, call) < estimate_microseconds(*best, call)))
       best = plan;
   }

@@ -36,7 +36,7 @@ struct Projection {
 struct MoePlan {
   Projection first, second;
   int most_tiles, tile_tokens, granule;
-  size_t places_at, pairs_at, tokens_at, weights_at, tiles_at, hidden_at, terms_at;
+  size_t places_at, pairs_at, tokens_at, weights_at, counts_at, tiles_at, hidden_at, terms_at;
   size_t workspace_bytes;
 
   [[nodiscard]] Family family() const { return kMoeConfigs.at(second.config).family; }

@@ -1,5 +1,5 @@
-// Sorting pairs by expert. Each block counts all the pairs and then places its own share, so blocks need
-// not meet. The order within an expert varies from call to call, but no result depends on it.
+// Sorting pairs by expert. Each block finds the counts of all the pairs and then places its own share, so
+// blocks need not meet. The order within an expert varies from call to call, but no result depends on it.
 #pragma once
 
 #include <cub/warp/warp_scan.cuh>
@@ -14,7 +14,8 @@ struct Sort {
   Groups groups;
   int32_t* expert_counts;
   int experts;
-  int blocks;
+  int blocks;  // the first has no share, and lists the tiles
+  bool only_counts;
 };
 
 class Sorter {
@@ -32,9 +33,9 @@ class Sorter {
   FOURGE_DEVICE Sorter(const Sort& sort, Shared& shared)
       : sort_(sort),
         shared_(shared),
-        share_(ceil_div(pair_count(sort.routing), sort.blocks)),
-        first_(blockIdx.x * share_),
-        end_(min(first_ + share_, pair_count(sort.routing))) {
+        share_(ceil_div(pair_count(sort.routing), sort.blocks - 1)),
+        first_(max(static_cast<int>(blockIdx.x) - 1, 0) * share_),
+        end_(min(static_cast<int>(blockIdx.x) * share_, pair_count(sort.routing))) {
     for (int expert = threadIdx.x; expert < sort.experts; expert += blockDim.x)
       next_place(expert) = load(expert) = 0;
     if (threadIdx.x < kWidths) shared.tiles_by_width[threadIdx.x] = 0;
@@ -45,13 +46,20 @@ class Sorter {
     const int own = first_ + threadIdx.x;
     if (own < end_)
       prefetch_run(sort_.routing.weights, {0, own / top_k(sort_.routing), own % top_k(sort_.routing)});
-    for_each_pair<16>(0, pair_count(sort_.routing), [&](int pair, int expert) {
-      if (expert >= 0) atomicAdd(&shared_.counts[pair < first_ ? 0 : 1][expert], 1);
-    });
+    const bool recounts = pair_count(sort_.routing) <= kMostRecounted;
+    if (recounts || sort_.only_counts) {
+      for_each_pair<16>(recounts ? 0 : first_, recounts ? pair_count(sort_.routing) : end_,
+                        [&](int pair, int expert) {
+                          if (expert >= 0) atomicAdd(&shared_.counts[pair < first_ ? 0 : 1][expert], 1);
+                        });
+    } else {
+      read_counts();
+    }
     __syncthreads();
+    if (sort_.only_counts) return write_counts();
     if (threadIdx.x < kWarp) find_first_places();
     __syncthreads();
-    if (blockIdx.x == 0) list_tiles();
+    if (blockIdx.x == 0) return list_tiles();
     const Groups& groups = sort_.groups;
     for_each_pair<1>(first_, end_, [&](int pair, int expert) {
       const float weight = routing_weight(sort_.routing, pair);
@@ -90,6 +98,20 @@ class Sorter {
         if (first + i * blockDim.x < end) body(first + i * blockDim.x, expert_among(ids[i], sort_.experts));
       }
     }
+  }
+
+  FOURGE_DEVICE void write_counts() {
+#pragma unroll 1
+    for (int expert = threadIdx.x; expert < sort_.experts; expert += blockDim.x)
+      sort_.groups.counts[blockIdx.x * sort_.experts + expert] = load(expert);
+  }
+
+  FOURGE_DEVICE void read_counts() {
+    const uint32_t experts = sort_.experts;
+#pragma unroll 4
+    for (uint32_t index = threadIdx.x; index < sort_.blocks * experts; index += blockDim.x)
+      atomicAdd(&shared_.counts[index / experts < blockIdx.x ? 0 : 1][index % experts],
+                sort_.groups.counts[index]);
   }
 
   // By one warp.
@@ -151,7 +173,6 @@ class Sorter {
 #pragma unroll 1
     for (int index = shared_.tiles + threadIdx.x; index < groups.most_tiles; index += blockDim.x)
       groups.tiles[index] = {};
-    __syncthreads();
   }
 
   const Sort& sort_;

@@ -96,14 +96,11 @@ struct PackedRun {
            element_index(t, static_cast<uint32_t>(at.batch), static_cast<uint32_t>(at.row), at.column);
   }
 
-  // A `Last` read does not push what is still wanted out of L2.
-  template <bool Last = false>
   static FOURGE_DEVICE PackedRun load_aligned(const Bits* source) {
     PackedRun run;
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      const uint4* address = reinterpret_cast<const uint4*>(source) + i / 4;
-      const uint4 chunk = Last ? __ldcs(address) : *address;
+      const uint4 chunk = reinterpret_cast<const uint4*>(source)[i / 4];
       run.words[i] = chunk.x, run.words[i + 1] = chunk.y, run.words[i + 2] = chunk.z,
       run.words[i + 3] = chunk.w;
     }

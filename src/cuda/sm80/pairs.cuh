@@ -31,9 +31,10 @@ struct PairMemory {
               warp_index() * parameters.held_bytes) {}
 };
 
-template <class Choice, bool Holds>
+template <bool Second, bool Holds>
 struct PairChoice {
-  static constexpr KernelConfig kValue = holding_token(Choice::kValue, Holds);
+  static constexpr KernelConfig kValue =
+      holding_token(Second ? kMoeConfigs[kPairsConfig] : kFirstPairConfig, Holds);
 };
 
 struct OneRow {
@@ -170,27 +171,32 @@ __global__ void __maxnreg__(Config::kRegisters)
   store_element(product.out.tensor, 0, token, column, total + residual);
 }
 
-template <class Kernel>
-void launch_pair_kernel(const Queue& queue, const Projection& plan, const PairProduct& product, bool second) {
+template <class Format, class Element, bool Second, bool Holds>
+void launch_pair_kernel(const Queue& queue, const Projection& plan, const PairProduct& product) {
+  using Kernel = Config<PairChoice<Second, Holds>, Format, Element>;
   const fourge_routing& routing = product.input.routing;
-  const int blocks = Kernel::row_tiles(product) * (second ? token_count(routing) : pair_count(routing));
+  const int blocks = Kernel::row_tiles(product) * (Second ? token_count(routing) : pair_count(routing));
   const int shared_bytes = larger(plan.warps * (Kernel::kTeamBytes + plan.held_bytes),
                                   plan.least_shared_bytes - static_cast<int>(sizeof(typename Kernel::Table)));
-  auto kernel = second_pair_kernel<Kernel>;
-  if constexpr (Kernel::kRows == kFirstPairRows) kernel = second ? kernel : first_pair_kernel<Kernel>;
-  queue.launch(kernel, {dim3(blocks), plan.warps * kWarp, shared_bytes},
-               {product, plan.splits, product.w.rows * product.w.columns / 2,
-                scale_bytes_per_matrix(product.w), plan.held_bytes});
+  const Launch shape{dim3(blocks), plan.warps * kWarp, shared_bytes};
+  const PairParameters parameters{product, plan.splits, product.w.rows * product.w.columns / 2,
+                                  scale_bytes_per_matrix(product.w), plan.held_bytes};
+  if constexpr (Second) {
+    queue.launch(second_pair_kernel<Kernel>, shape, parameters);
+  } else {
+    queue.launch(first_pair_kernel<Kernel>, shape, parameters);
+  }
 }
 
 template <fourge_type Operand>
 void launch_pairs(const Queue& queue, const Projection& plan, const PairProduct& product, bool second) {
   with_moe_config<Family::kPairs>(plan.config, product.w.type, [&]<class Choice, class Format>() {
-    const auto launch =
-        plan.held_bytes > 0
-            ? launch_pair_kernel<Config<PairChoice<Choice, true>, Format, ElementOf<Operand>>>
-            : launch_pair_kernel<Config<PairChoice<Choice, false>, Format, ElementOf<Operand>>>;
-    launch(queue, plan, product, second);
+    using Element = ElementOf<Operand>;
+    const auto holding = second ? launch_pair_kernel<Format, Element, true, true>
+                                : launch_pair_kernel<Format, Element, false, true>;
+    const auto copying = second ? launch_pair_kernel<Format, Element, true, false>
+                                : launch_pair_kernel<Format, Element, false, false>;
+    (plan.held_bytes > 0 ? holding : copying)(queue, plan, product);
   });
 }
 

@@ -126,6 +126,16 @@ class ScaleWindow {
     return (__vsetgtu4(scales, tops_) | (scales & rough_bits_)) != 0;
   }
 
+  // Whether these scales alone take a row to the last window, which misses nothing. Most rows' first do.
+  static constexpr bool kSettles = Policy::kRoughBits != 0;
+
+  static FOURGE_DEVICE bool settles(uint32_t scales) {
+    constexpr uint32_t kEachByte = 0x01010101;
+    return __vsetgtu4(scales, Policy::kMiddle * kEachByte) != 0 && (scales & Policy::kRoughBits) != 0;
+  }
+
+  FOURGE_DEVICE void settle() { place({255, true}); }
+
   // Returns what the row's sums must be multiplied by.
   FOURGE_DEVICE float admit(int largest, uint32_t all_bits) {
     const int before = Policy::exponent(top());

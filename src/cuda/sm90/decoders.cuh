@@ -1,7 +1,7 @@
 // From a stage of weights to wgmma's register operand. A stage holds one step of the tile's rows.
 //
-// For each tile a consumer calls begin_tile(), then for each step open(), adjust() while no wgmma
-// runs, and expand() for each round. restore() then undoes whatever scaled a row's sums.
+// For each tile a consumer calls begin_tile(), then for each later step open(), and for each step adjust()
+// while no wgmma runs, and expand() for each round. restore() then undoes whatever scaled a row's sums.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -49,36 +49,36 @@ class Decoder {
 
   FOURGE_DEVICE explicit Decoder(const Product& product) : product_(product) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) codes_[r] = swizzled(own_row(product, r), 2 * first_quarter());
+    for (int r = 0; r < 2; ++r) {
+      const uint32_t row = own_row(product, r);
+      codes_[r] = swizzled(row, 2 * first_quarter());
+      scale_offsets_[r] = offsetof(Stage, scales) +
+                          (has_halves(product) ? row / kHalfRows * sizeof(Stage::scales[0]) : 0) +
+                          ScaleTile::row_offset(row % kHalfRows) + quarter_offset(first_quarter());
+    }
     pin(codes_);
     if constexpr (LaneShare == Share::kWords) line_ = matrix_line(product), pin(line_);
   }
 
-  FOURGE_DEVICE void begin_tile(const Table& table, const StageLabel& label) {
+  FOURGE_DEVICE void begin_tile(const Table& table, const StageLabel& label, uint32_t stage, int step) {
+    constexpr uint32_t kLowerHalf = 8;  // row_offset(64)
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const uint32_t row = codes_[r] / kLineBytes;
-      const uint32_t half = row / kHalfRows;
-      scale_offsets_[r] =
-          offsetof(Stage, scales) + (has_halves(product_) ? half * sizeof(Stage::scales[0]) : 0) +
-          ScaleTile::row_offset(label.band_rows[half] + row % kHalfRows) + quarter_offset(first_quarter());
+      scale_offsets_[r] = scale_offsets_[r] & ~kLowerHalf | label.scale_offsets[row(r) / kHalfRows];
       windows_[r] = Window(table);
     }
     pin(scale_offsets_);
+    read_step_scales(stage, step);
+    if constexpr (Window::kSettles) {
+      settled_ = __all_sync(kAllLanes, Window::settles(scales_[0][0]) && Window::settles(scales_[1][0]));
+      if (settled_) windows_[0].settle(), windows_[1].settle();
+    }
+    look_for_misses();
   }
 
-  // Past the rows' end the stage holds padding or stale bytes, which are read as zero.
   FOURGE_DEVICE void open(uint32_t stage, int step) {
-#pragma unroll
-    for (int i = 0; i < 2 * kScaleWords; ++i)
-      scales_[i % 2][i / 2] = read_scales(stage + scale_offsets_[i % 2], i / 2);
-    const int columns_left = static_cast<int>(product_.w.columns) - step * kPackedStep;
-    if (__builtin_expect(columns_left < kPackedStep, 0)) {
-#pragma unroll
-      for (int i = 0; i < 2 * kScaleWords; ++i) scales_[i % 2][i / 2] &= scales_inside(columns_left, i / 2);
-      pin(scales_);  // keeps this a branch
-    }
-    missed_ = Window::Policy::kMoves && __any_sync(kAllLanes, misses_any(windows_, scales_));
+    read_step_scales(stage, step);
+    look_for_misses();
   }
 
   template <int Count>
@@ -95,11 +95,32 @@ class Decoder {
     }
   }
 
+  // As own_row().
+  [[nodiscard]] FOURGE_DEVICE uint32_t row(int which) const { return codes_[which] / kLineBytes; }
+
   [[nodiscard]] FOURGE_DEVICE float restore(int row, float factor) const {
     return windows_[row].restore(factor);
   }
 
  private:
+  // Past the rows' end the stage holds padding or stale bytes, which are read as zero.
+  FOURGE_DEVICE void read_step_scales(uint32_t stage, int step) {
+#pragma unroll
+    for (int i = 0; i < 2 * kScaleWords; ++i)
+      scales_[i % 2][i / 2] = read_scales(stage + scale_offsets_[i % 2], i / 2);
+    const int columns_left = static_cast<int>(product_.w.columns) - step * kPackedStep;
+    if (__builtin_expect(columns_left < kPackedStep, 0)) {
+#pragma unroll
+      for (int i = 0; i < 2 * kScaleWords; ++i) scales_[i % 2][i / 2] &= scales_inside(columns_left, i / 2);
+      pin(scales_);  // keeps this a branch
+    }
+  }
+
+  FOURGE_DEVICE void look_for_misses() {
+    missed_ = Window::Policy::kMoves && !(Window::kSettles && settled_) &&
+              __any_sync(kAllLanes, misses_any(windows_, scales_));
+  }
+
   FOURGE_DEVICE void expand_words(uint32_t stage, int round, Fragments& out) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -175,7 +196,7 @@ class Decoder {
   uint32_t scale_offsets_[2];
   uint32_t scales_[2][kScaleWords];
   Window windows_[2];
-  bool missed_;
+  bool missed_, settled_;
 };
 
 // Weights of the tokens' own type. They go through registers too, since wgmma could not pair a
@@ -193,9 +214,12 @@ class Decoder<Dense, Element, LaneShare> {
     uint8_t lines[kSlicesPerRound][kRows * kLineBytes];
   };
 
-  FOURGE_DEVICE explicit Decoder(const Product& product) : line_(matrix_line(product)) { pin(line_); }
+  FOURGE_DEVICE explicit Decoder(const Product& product) : product_(product), line_(matrix_line(product)) {
+    pin(line_);
+  }
 
-  FOURGE_DEVICE void begin_tile(const Table& /*table*/, const StageLabel& /*label*/) {}
+  FOURGE_DEVICE void begin_tile(const Table& /*table*/, const StageLabel& /*label*/, uint32_t /*stage*/,
+                                int /*step*/) {}
   FOURGE_DEVICE void open(uint32_t /*stage*/, int /*step*/) {}
 
   template <int Count>
@@ -207,9 +231,11 @@ class Decoder<Dense, Element, LaneShare> {
       read_words(((stage + line_) ^ (i % 4 * 32)) + i / 4 * kRows * kLineBytes, out[i]);
   }
 
+  [[nodiscard]] FOURGE_DEVICE uint32_t row(int which) const { return own_row(product_, which); }
   [[nodiscard]] FOURGE_DEVICE float restore(int /*row*/, float factor) const { return factor; }
 
  private:
+  const Product& product_;
   uint32_t line_;
 };
 

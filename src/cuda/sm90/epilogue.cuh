@@ -23,7 +23,7 @@ class Epilogue {
   FOURGE_DEVICE void finish_tile(const typename Config::Decoder& decoder, Sums& sums) {
     const Product& product = parameters_.product;
     cursor_.wait_until_full();
-    const int rows[2] = {own_row(product, 0), own_row(product, 1)};
+    const int rows[2] = {static_cast<int>(decoder.row(0)), static_cast<int>(decoder.row(1))};
     const int parts = Config::kGrouped ? 0 : uniform(notes_.parts);
     float factors[2];
 #pragma unroll

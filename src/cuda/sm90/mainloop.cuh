@@ -27,8 +27,7 @@ class MainLoop {
     weights_.wait_until_full();
     const StageLabel& label = shared_.labels[weights_.stage()];
     const int tokens = label.tokens;
-    decoder_.begin_tile(shared_.table, label);
-    decoder_.open(stage(), first_step);
+    decoder_.begin_tile(shared_.table, label, stage(), first_step);
     // Every tile moves its windows here, so the loop's code for that stays out of the instruction cache.
     float none[1];
     if constexpr (Config::kGrouped) decoder_.adjust(none, false);

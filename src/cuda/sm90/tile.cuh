@@ -45,8 +45,8 @@ FOURGE_DEVICE int own_row(const Product& product, int which) {
 
 // What the producer leaves with a stage of weights.
 struct alignas(4) StageLabel {
-  uint8_t band_rows[2];  // where each half of the tile starts within its 128 rows of scales
-  uint16_t tokens;       // of a grouped tile; 0 tells the consumers to stop
+  uint8_t scale_offsets[2];  // of each half of the tile, within its 128 rows of scales
+  uint16_t tokens;           // of a grouped tile; 0 tells the consumers to stop
 };
 
 }  // namespace fourge::gpu::sm90

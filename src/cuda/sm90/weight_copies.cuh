@@ -74,9 +74,7 @@ class WeightCopies {
     Stage& stage = shared.weights[cursor.stage()];
     const int bytes = Config::kDense ? 0 : scale_bytes(step);
     cursor.wait_for_room();
-    shared.labels[cursor.stage()] = {{static_cast<uint8_t>(rows_[0] % ScaleTile::kRows),
-                                      static_cast<uint8_t>(rows_[1] % ScaleTile::kRows)},
-                                     static_cast<uint16_t>(tokens)};
+    shared.labels[cursor.stage()] = {{scale_offset(0), scale_offset(1)}, static_cast<uint16_t>(tokens)};
     uint64_t* barrier = cursor.expect(sizeof(stage.lines) + (has_halves(product_) ? 2 : 1) * bytes);
     for_each_box([&](int box) {
 #pragma unroll
@@ -99,6 +97,11 @@ class WeightCopies {
   FOURGE_DEVICE void for_each_box(const Body& body) const {
     body(0);
     if (has_halves(product_)) body(1);
+  }
+
+  // Halves start at multiples of 64 rows.
+  [[nodiscard]] FOURGE_DEVICE uint8_t scale_offset(int half) const {
+    return ScaleTile::row_offset(rows_[half] & kHalfRows);
   }
 
   // A band's scale tiles for one step are adjacent in memory.

@@ -101,7 +101,7 @@ def test_llama4_stacked_and_transposed_or_one_by_one(tmp_path, stacked):
     ("config", "extra", "message"),
     [
         ({"num_local_experts": 4, "intermediate_size": 96}, {}, r"experts of \[4, 320, 64\]"),
-        ({"hidden_act": "sigmoid"}, {}, "activation is not one"),
+        ({"hidden_act": "sigmoid"}, {}, "cannot run.*activation"),
         ({}, {"pre_quant_scale": torch.full((160,), 2.0)}, "pre_quant_scale"),
     ],
 )

@@ -111,14 +111,14 @@ def _rewrite(function: ast.FunctionDef) -> list[tuple[str, str]]:
 
 
 @functools.cache
-def _rewritten(base: type[nn.Module]) -> Any:
+def _rewritten(forward: Any) -> Any:
     # The product moves past the attention, which must leave its input alone. diffusers' does.
-    return rewritten(base.forward, _rewrite) if base.__module__.startswith("diffusers.") else None
+    return rewritten(forward, _rewrite) if forward.__module__.startswith("diffusers.") else None
 
 
 @functools.cache
 def _block_class(base: type[nn.Module]) -> type[nn.Module]:
-    if (found := _rewritten(base)) is None:  # a pickle may meet another version of the model's source
+    if (found := _rewritten(base.forward)) is None:  # a pickle may meet another version of the model's source
         return base
     return subclass(_block_class, base, forward=found[0], _cat_activated=_cat_activated)
 
@@ -128,7 +128,7 @@ def fuse_side_layer(block: nn.Module) -> str | None:
     base: Any = own_class(block)
     is_free = "_fused_side_layer" in vars(block) or (base is type(block) and "forward" not in vars(block))
     has_layer = any(type(child) is Linear for child in block.children())
-    if not (is_free and has_layer) or (found := _rewritten(base)) is None:
+    if not (is_free and has_layer) or (found := _rewritten(base.forward)) is None:
         return None
     layer, act = (block._modules.get(name) for name in found[1][0])
     if type(layer) is not Linear or act is None or is_watched(act) or not (name := match_activation(act)):

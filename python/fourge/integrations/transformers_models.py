@@ -125,7 +125,8 @@ class _Names:
 
 def _stand_ins(request: Request, skeleton: Any, outline: Outline) -> dict[str, Any]:
     """The state to load. Adds the experts to `outline`."""
-    names, state = _Names(skeleton, request.options.get("key_mapping")), {}
+    names = _Names(skeleton, request.options.get("key_mapping"))
+    state: dict[str, Any] = {}
     entries = dict(request.checkpoint.entries)
     for source in request.checkpoint.experts.values():
         if (name := names.container(source)) is None:

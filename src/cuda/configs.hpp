@@ -6,16 +6,17 @@
 namespace fourge::gpu {
 
 // kUniversal takes any operands, as TF32. kFew and kGeneral are one mma.sync kernel, whose warps split K or
-// the rows.
-enum class Family { kUniversal, kFew, kGeneral, kWgmma };
+// the rows; kPairs is kFew for one token of one expert. kGrouped is kWgmma for the tokens of many experts.
+enum class Family { kUniversal, kFew, kGeneral, kWgmma, kPairs, kGrouped };
 
 struct KernelConfig {
   const char* name;
   Family family;
   int tokens;
   int rows;
-  int stages = 0;   // of the mma.sync kernel
-  int cluster = 1;  // blocks that take adjacent rows and share their tokens
+  int stages = 0;            // of the mma.sync kernel
+  int cluster = 1;           // blocks that take adjacent rows and share their tokens
+  bool holds_token = false;  // an mma.sync kernel keeps its token whole, outside the stages
 };
 
 inline constexpr std::array kConfigs = {
@@ -37,22 +38,54 @@ inline constexpr std::array kConfigs = {
 inline constexpr int kUniversalConfig = 0;
 inline constexpr int kGeneralConfig = 1;
 
+// A pair's tile has room for the two rows of an fp32 token.
+inline constexpr std::array kMoeConfigs = {
+    kConfigs[kGeneralConfig],
+    KernelConfig{"pairs16", Family::kPairs, 2, 16, 4},
+    KernelConfig{"pairs32", Family::kPairs, 2, 32, 4},
+    KernelConfig{"wgmma64", Family::kGrouped, 64, 128},
+    KernelConfig{"wgmma160", Family::kGrouped, 160, 128, 0, 2},
+    KernelConfig{"wgmma256", Family::kGrouped, 256, 128, 0, 2},
+};
+
+// A config as a template argument.
+template <int Index>
+struct DenseChoice {
+  static constexpr KernelConfig kValue = kConfigs[Index];
+};
+
+template <int Index>
+struct MoeChoice {
+  static constexpr KernelConfig kValue = kMoeConfigs[Index];
+};
+
 namespace sm80 {
 
 inline constexpr int kStep = 128;  // columns that a warp multiplies at a time
 inline constexpr int kTokenBytes = 2 * kStep;
 inline constexpr int kGroupBytes = 16 * kStep * 9 / 16;  // 16 rows of weights
 inline constexpr int kGeneralWarps = 4;
+inline constexpr int kFirstPairRows = 32;  // a config sets the second projection's
 inline constexpr int kMostWarps = 16;
 inline constexpr int kTableBytes = 1024;  // the static shared memory
 
 constexpr int registers(const KernelConfig& config) {
   if (config.family == Family::kGeneral) return 232;
+  if (config.family == Family::kPairs) return config.rows == 16 ? 64 : 80;
   return config.rows == 16 ? 64 : config.rows * config.tokens <= 256 ? 96 : config.rows == 32 ? 128 : 168;
 }
 
+constexpr KernelConfig holding_token(KernelConfig config, bool holds) {
+  config.holds_token = holds;
+  return config;
+}
+
+constexpr int stage_token_bytes(const KernelConfig& config) {
+  return config.holds_token ? 0 : config.tokens * kTokenBytes;
+}
+
 constexpr int stage_bytes(const KernelConfig& config) {
-  return config.tokens * kTokenBytes + config.rows / 16 * kGroupBytes;
+  return stage_token_bytes(config) + config.rows / 16 * kGroupBytes;
 }
 
 // The stages that each warp has, or that the general kernel's warps share. Sums reuse them.
@@ -65,6 +98,18 @@ namespace sm90 {
 inline constexpr int kPackedStep = 256;      // columns in a stage of 4-bit weights
 inline constexpr int kDenseStepBytes = 256;  // of a row, in a stage of other weights
 inline constexpr int kConsumerWarps = 8;
+
+// Wider tiles use their tokens faster than two warps can gather them, at about 28 KB a microsecond.
+inline constexpr int kMostGathered = 64;
+
+// A grouped kernel of `tokens` has a main loop for each of these widths, from next_width(tokens, 0) on.
+constexpr int next_width(int tokens, int width) {
+  if (tokens <= 64) return width + (width < 48 ? 8 : 16);
+  return width + (width == 128 || width == 144 ? 16 : 32);
+}
+
+// They are all multiples of this.
+constexpr int granule_of(int tokens) { return tokens <= 64 ? 8 : 16; }
 
 }  // namespace sm90
 

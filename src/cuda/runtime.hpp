@@ -20,6 +20,9 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(driver_address(name));
 }
 
+// A number that scratch memory will not hold by chance.
+uint64_t fresh_flag();
+
 struct Launch {
   dim3 blocks;
   int threads;

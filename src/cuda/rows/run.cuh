@@ -96,11 +96,14 @@ struct PackedRun {
            element_index(t, static_cast<uint32_t>(at.batch), static_cast<uint32_t>(at.row), at.column);
   }
 
+  // A `Last` read does not push what is still wanted out of L2.
+  template <bool Last = false>
   static FOURGE_DEVICE PackedRun load_aligned(const Bits* source) {
     PackedRun run;
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      const uint4 chunk = reinterpret_cast<const uint4*>(source)[i / 4];
+      const uint4* address = reinterpret_cast<const uint4*>(source) + i / 4;
+      const uint4 chunk = Last ? __ldcs(address) : *address;
       run.words[i] = chunk.x, run.words[i + 1] = chunk.y, run.words[i + 2] = chunk.z,
       run.words[i + 3] = chunk.w;
     }
@@ -122,15 +125,17 @@ struct PackedRun {
     return run;
   }
 
+  FOURGE_DEVICE void store_aligned(Bits* target) const {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4)
+      reinterpret_cast<uint4*>(target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+  }
+
   // The first `count` elements. With an `interleave`, as many columns are skipped after each so many.
   FOURGE_DEVICE void store(const fourge_tensor& t, Place at, int count, int interleave = 0) const {
     Bits* target = address(t, at);
-    if (t.column_stride == 1 && count >= kRun && interleave % kRun == 0 && is_aligned(target, 16)) {
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4)
-        reinterpret_cast<uint4*>(target)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
-      return;
-    }
+    if (t.column_stride == 1 && count >= kRun && interleave % kRun == 0 && is_aligned(target, 16))
+      return store_aligned(target);
     int64_t stride = t.column_stride;
     asm volatile("" : "+l"(stride));
 #pragma unroll
@@ -162,7 +167,7 @@ FOURGE_DEVICE Run widen(fourge_type type, const SixteenBitRun& packed) {
   return run;
 }
 
-FOURGE_DEVICE SixteenBitRun narrow(fourge_type type, const Run& run) {
+FOURGE_DEVICE SixteenBitRun narrow_run(fourge_type type, const Run& run) {
   SixteenBitRun packed;
   if (type == FOURGE_BF16) {
 #pragma unroll
@@ -178,9 +183,11 @@ FOURGE_DEVICE SixteenBitRun narrow(fourge_type type, const Run& run) {
 
 FOURGE_DEVICE void round_run(fourge_type plain, Run& run) {
   if (plain == FOURGE_BF16) {
-    run = widen(FOURGE_BF16, narrow(FOURGE_BF16, run));
+    // A pair whose low half is zero is an fp32 already.
+#pragma unroll
+    for (float& value : run.values) value = bit_cast<float>(__floats2bfloat162_rn(0, value));
   } else if (plain == FOURGE_FP16) {
-    run = widen(FOURGE_FP16, narrow(FOURGE_FP16, run));
+    run = widen(FOURGE_FP16, narrow_run(FOURGE_FP16, run));
   }
 }
 
@@ -195,7 +202,7 @@ FOURGE_DEVICE Run load_run(const fourge_tensor& t, Place at) {
 FOURGE_DEVICE void store_run(const fourge_tensor& t, Place at, const Run& run, int count,
                              int interleave = 0) {
   if (t.type == FOURGE_FP32) return bit_cast<PackedRun<uint32_t>>(run).store(t, at, count, interleave);
-  narrow(t.type, run).store(t, at, count, interleave);
+  narrow_run(t.type, run).store(t, at, count, interleave);
 }
 
 // Columns past the tensor's last are dropped.
@@ -207,6 +214,12 @@ FOURGE_DEVICE void store_run(const fourge_tensor& t, Place at, const Run& run) {
 FOURGE_DEVICE Place broadcast_place(const fourge_tensor& broadcast, const fourge_tensor& target, Place at) {
   const RowIndex index = broadcast_row(broadcast, target, at.batch, at.row);
   return {static_cast<int>(index.batch), static_cast<int>(index.row), at.column};
+}
+
+// Brings the start of a run of a plain or 8-bit tensor into L1.
+FOURGE_DEVICE void prefetch_run(const fourge_tensor& t, Place at) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(
+      static_cast<char*>(t.data) + element_index(t, at.batch, at.row, at.column) * element_bytes(t.type)));
 }
 
 // One thread's call brings a whole row of a plain or 8-bit tensor into L2, if it is contiguous.

@@ -21,38 +21,45 @@ struct alignas(16) TileNotes {
   float row_scales[kRows];
   float biases[kRows];
   Origin origin;
+  int end;    // of its tokens
   int parts;  // to collect, or kPublishes
 };
 
 inline constexpr int kSharedBytes = 227 * 1024;
 inline constexpr int kPublishes = -1;
 
-template <int Index, class Format, class OperandElement>
+template <class Choice, class Format, class OperandElement>
 struct Config {
   using Element = OperandElement;
-  using Decoder = sm90::Decoder<Format, Element>;
+  static constexpr bool kGrouped = Choice::kValue.family == Family::kGrouped;
+  using Decoder = sm90::Decoder<Format, Element,
+                                Element::kBytes == 1 ? Share::kQuarter
+                                : kGrouped           ? Share::kWords
+                                                     : Share::kBytes>;
 
   static constexpr bool kDense = std::is_same_v<Format, Dense>;
-  static constexpr int kTokens = kConfigs[Index].tokens;
-  static constexpr int kCluster = kConfigs[Index].cluster;
+  static constexpr int kTokens = Choice::kValue.tokens;
+  static constexpr int kCluster = Choice::kValue.cluster;
   static constexpr int kSlices = Decoder::kRounds * kSlicesPerRound;  // in a step
   static constexpr int kSlicesPerStage = kTokens == 256 ? 1 : kSlicesPerRound;
+  static constexpr int kBoxTokens = kTokens / (kGrouped ? 2 : kCluster);               // loaded at a time
   static constexpr int kOutputTokens = kTokens == 256 ? 64 : kTokens >= 64 ? 32 : 16;  // stored at a time
 
-  static constexpr int kTokenStages = kTokens == 256 ? 4 : kTokens == 128 ? 3 : kTokens == 64 ? 5 : 8;
+  static constexpr int kTokenStages = kTokens == 256 ? 4 : kTokens >= 128 ? 3 : kTokens == 64 ? 5 : 8;
 
   // Registers move between whole warpgroups, so the largest tile brings two idle warps.
   static constexpr bool kMovesRegisters = kTokens == 256;
-  static constexpr int kThreads = kConsumerThreads + (kMovesRegisters ? kWarpgroup : 2 * kWarp);
+  static constexpr int kThreads = kConsumerThreads + (kMovesRegisters || kGrouped ? kWarpgroup : 2 * kWarp);
 
+  using Notes = TileNotes<kTokens>;
   using Sums = float[kTokens / 2];
   using TokenStage = uint8_t[kSlicesPerStage][kTokens * kLineBytes];
   using OutputBuffers = uint8_t[2][kOutputTokens * kLineBytes];
 
   // Weights get the shared memory that is left.
   static constexpr int kWeightStages =
-      (kSharedBytes - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) -
-       sizeof(TileNotes<kTokens>) - sizeof(typename Decoder::Table) - 384) /
+      (kSharedBytes - kTokenStages * sizeof(TokenStage) - 2 * sizeof(OutputBuffers) - sizeof(Notes) -
+       sizeof(typename Decoder::Table) - 384) /
       sizeof(typename Decoder::Stage);
 
   using WeightCursor = Cursor<kWeightStages, 1>;
@@ -63,31 +70,58 @@ struct Config {
     typename Decoder::Stage weights[kWeightStages];
     TokenStage tokens[kTokenStages];
     OutputBuffers output[kConsumerThreads / kWarpgroup];
-    TileNotes<kTokens> notes;
+    Notes notes;
     typename Decoder::Table table;
-    BandRows band_rows[kWeightStages];
+    StageLabel labels[kWeightStages];
     Barriers<1, 1> note_barriers;
     Barriers<kWeightStages, 1> weight_barriers;
     Barriers<kTokenStages, kCluster> token_barriers;
+
+    // By one thread.
+    FOURGE_DEVICE void initialize_barriers(int token_fillers = 1) {
+      weight_barriers.initialize();
+      token_barriers.initialize(token_fillers);
+      note_barriers.initialize();
+      ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    }
   };
+
+  static FOURGE_DEVICE void become_producer() {
+    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+  }
+
+  static FOURGE_DEVICE void become_consumer() {
+    if constexpr (kMovesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+  }
 };
 
 // Where blocks leave sums for the one that finishes their tile.
 struct Exchange {
   float4* sums;
-  uint64_t* flags;
-  // What a flag holds while its sums are ready. Scratch may hold anything, so this is a random
-  // number rather than 1, which saves a launch to clear the flags. The reader resets them.
-  uint64_t ready;
+  Flags flags;
 };
+
+// Epilogues to bf16 that need no choices made.
+enum class Shortcut { kNone, kPlain, kSwiglu };
+
+inline Shortcut shortcut_for(const Product& product) {
+  if (product.out.tensor.type != FOURGE_BF16 || product.preactivation.type != FOURGE_NONE)
+    return Shortcut::kNone;
+  if (product.gate.enabled == 0)
+    return product.activation == FOURGE_IDENTITY ? Shortcut::kPlain : Shortcut::kNone;
+  return product.activation == FOURGE_SILU && product.precision != FOURGE_PRECISION_W4A4 ? Shortcut::kSwiglu
+                                                                                         : Shortcut::kNone;
+}
 
 struct Parameters {
   CUtensorMap x, w, out;
   Product product;
   Schedule schedule;
   Exchange exchange;
+  uint64_t weight_hint;
   int prefetch_steps;
   bool copies_output;  // the copy engine can store the output
+  Shortcut shortcut;
 };
 
 template <class Config>

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "cuda/epilogue.cuh"
+#include "cuda/rows/run.cuh"
 #include "cuda/sm90/exchange.cuh"
-#include "cuda/sm90/output.cuh"
 
 namespace fourge::gpu::sm90 {
 
-template <class Config>
+template <class Config, class Parameters, class Output>
 class Epilogue {
   using Sums = typename Config::Sums;
-  using Notes = TileNotes<Config::kTokens>;
+  using Notes = typename Config::Notes;
   static constexpr int kPart = Config::kOutputTokens / 2;  // of a lane's sums, stored at a time
 
  public:
@@ -24,18 +24,12 @@ class Epilogue {
     const Product& product = parameters_.product;
     cursor_.wait_until_full();
     const int rows[2] = {own_row(product, 0), own_row(product, 1)};
-    const int parts = uniform(notes_.parts);
+    const int parts = Config::kGrouped ? 0 : uniform(notes_.parts);
     float factors[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) factors[r] = decoder.restore(r, notes_.row_scales[rows[r]]) * product.alpha;
-    if (parts != 0) {
-      // Each block's windows are its own, so parts are added at their true scale.
-      scale_tokens<0, Config::kTokens / 2>(sums, sums, true);
-#pragma unroll
-      for (int i = 0; i < Config::kTokens / 2; ++i) sums[i] *= factors[row_of_sum(i)];
-      factors[0] = factors[1] = 1;
-      if (parts == kPublishes) publish(parameters_.exchange, sums);
-      if (parts != kPublishes) collect<Config::kCluster>(parameters_.exchange, parts, sums);
+    if constexpr (!Config::kGrouped) {
+      if (parts != 0) exchange(parts, factors, sums);
     }
     if (parts != kPublishes) store(sums, rows, factors, parts == 0);
     cursor_.release(), cursor_.advance();
@@ -44,6 +38,21 @@ class Epilogue {
   FOURGE_DEVICE void end() { output_.end(); }
 
  private:
+  struct RowTerms {
+    float factors[2], biases[2];
+    bool scales_tokens;
+  };
+
+  // Each block's windows are its own, so parts are added at their true scale.
+  FOURGE_DEVICE void exchange(int parts, float (&factors)[2], Sums& sums) const {
+    scale_tokens<0, Config::kTokens / 2>(sums, sums, true);
+#pragma unroll
+    for (int i = 0; i < Config::kTokens / 2; ++i) sums[i] *= factors[row_of_sum(i)];
+    factors[0] = factors[1] = 1;
+    if (parts == kPublishes) publish(parameters_.exchange, sums);
+    if (parts != kPublishes) collect<Config::kCluster>(parameters_.exchange, parts, sums);
+  }
+
   template <int First, int Count>
   FOURGE_DEVICE void scale_tokens(const Sums& sums, float* to, bool really) const {
 #pragma unroll
@@ -68,37 +77,64 @@ class Epilogue {
     pin(values);
   }
 
-  // A loop rather than straight code, which would not stay in the instruction cache.
+  // Calls body(at, values) with Z for each part of the tile's tokens. Only a short body is written out,
+  // since a long one would not stay in the instruction cache.
+  template <bool WrittenOut, class Body>
+  FOURGE_DEVICE void for_each_part(const Sums& sums, Place at, int end, const RowTerms& terms,
+                                   const Body& body) const {
+#pragma unroll(WrittenOut ? Config::kTokens / Config::kOutputTokens : 1)
+    for (int first = 0; first < Config::kTokens / 2; first += kPart, at.row += Config::kOutputTokens) {
+      if (at.row >= end) break;
+      float values[kPart];
+      take_part(sums, first, terms.scales_tokens, values);
+#pragma unroll
+      for (int i = 0; i < kPart; ++i)
+        values[i] = fmaf(values[i], terms.factors[row_of_sum(i)], terms.biases[row_of_sum(i)]);
+      body(at, values);
+    }
+  }
+
+  // A part takes longer to branch on every option than to compute, so the usual cases have their own loops.
   FOURGE_DEVICE void store(const Sums& sums, const int (&rows)[2], const float (&factors)[2],
                            bool scales_tokens) {
     const Product& product = parameters_.product;
     const bool gated = product.gate.enabled != 0;
     const Origin origin{uniform(notes_.origin.batch), uniform(notes_.origin.row),
                         uniform(notes_.origin.token)};
-    const float biases[2] = {notes_.biases[rows[0]], notes_.biases[rows[1]]};
-    Place at{origin.batch, origin.token, (origin.row + warp_index() / 4 * kHalfRows) >> (gated ? 1 : 0)};
-    if (at.column >= product.out.tensor.columns) return;
-    const int end = min(origin.token + Config::kTokens, static_cast<int>(product.x.rows));
-#pragma unroll 1
-    for (; at.row < end; at.row += Config::kOutputTokens) {
-      float values[kPart];
-      take_part(sums, (at.row - origin.token) / 2, scales_tokens, values);
-#pragma unroll
-      for (int i = 0; i < kPart; ++i)
-        values[i] = fmaf(values[i], factors[row_of_sum(i)], biases[row_of_sum(i)]);
-      if (gated) {
-        if (product.preactivation.type != FOURGE_NONE) store_preactivation(at, origin.row, rows, values);
+    const RowTerms terms{
+        {factors[0], factors[1]}, {notes_.biases[rows[0]], notes_.biases[rows[1]]}, scales_tokens};
+    const Place start{origin.batch, origin.token,
+                      (origin.row + warp_index() / 4 * kHalfRows) >> (gated ? 1 : 0)};
+    if (start.column >= product.out.tensor.columns) return;
+    const int end = uniform(notes_.end);
+    if (parameters_.shortcut == Shortcut::kPlain) {
+      for_each_part<true>(sums, start, end, terms, [&](Place at, const auto& values) {
+        output_.template store_bf16<false>(at, end, values);
+      });
+    } else if (parameters_.shortcut == Shortcut::kSwiglu) {
+      const Silu<QuickSigmoid> function{0.5F * product.gate.alpha};
+      for_each_part<false>(sums, start, end, terms, [&](Place at, const auto& values) {
         float results[kPart / 2];
-        gate(values, results);
-        output_.store(at, results);
-      } else {
-        with_function([&](auto function) {
+        gate(function, values, results);
+        output_.template store_bf16<true>(at, end, results);
+      });
+    } else {
+      for_each_part<false>(sums, start, end, terms, [&](Place at, auto& values) {
+        if (gated) {
+          if (!Config::kGrouped && product.preactivation.type != FOURGE_NONE)
+            store_preactivation(at, origin.row, rows, values);
+          float results[kPart / 2];
+          with_function([&](auto function) { gate(function, values, results); });
+          output_.store(at, end, results);
+        } else {
+          with_function([&](auto function) {
 #pragma unroll
-          for (float& value : values) value = function(value);
-        });
-        output_.store(at, values);
-      }
-      output_.flush(at, gated);
+            for (float& value : values) value = function(value);
+          });
+          output_.store(at, end, values);
+        }
+        output_.flush(at, end, gated);
+      });
     }
   }
 
@@ -113,15 +149,13 @@ class Epilogue {
     with_activation<QuickSigmoid>(product.activation, body, product.gate.alpha);
   }
 
-  FOURGE_DEVICE void gate(const float (&values)[kPart], float (&results)[kPart / 2]) const {
-    const Product& product = parameters_.product;
-    const auto apply = [&](auto function) {
+  template <class Function>
+  FOURGE_DEVICE void gate(Function function, const float (&values)[kPart],
+                          float (&results)[kPart / 2]) const {
 #pragma unroll
-      for (int i = 0; i < kPart / 2; ++i)
-        results[i] =
-            apply_gate(product.gate, function, values[i / 2 * 4 + i % 2], values[i / 2 * 4 + i % 2 + 2]);
-    };
-    with_function(apply);
+    for (int i = 0; i < kPart / 2; ++i)
+      results[i] = apply_gate(parameters_.product.gate, function, values[i / 2 * 4 + i % 2],
+                              values[i / 2 * 4 + i % 2 + 2]);
   }
 
   FOURGE_DEVICE void store_preactivation(Place at, int first_row, const int (&rows)[2],
@@ -142,7 +176,7 @@ class Epilogue {
   const Parameters& parameters_;
   const Notes& notes_;
   typename Config::NoteCursor cursor_;
-  Output<Config> output_;
+  Output output_;
 };
 
 }  // namespace fourge::gpu::sm90

@@ -12,7 +12,6 @@ namespace fourge::gpu::sm90 {
 
 template <class Config>
 class MainLoop {
-  using Sums = typename Config::Sums;
   using Decoder = typename Config::Decoder;
   static constexpr int kStagesPerRound = kSlicesPerRound / Config::kSlicesPerStage;
 
@@ -23,10 +22,21 @@ class MainLoop {
         tokens_(shared.token_barriers),
         decoder_(product) {}
 
-  FOURGE_DEVICE void multiply(int first_step, int end_step, Sums& sums) {
+  // Waits for a tile's first stage, and returns its label's tokens.
+  FOURGE_DEVICE int begin_tile(int first_step) {
     weights_.wait_until_full();
-    decoder_.begin_tile(shared_.table, shared_.band_rows[weights_.stage()]);
+    const StageLabel& label = shared_.labels[weights_.stage()];
+    const int tokens = label.tokens;
+    decoder_.begin_tile(shared_.table, label);
     decoder_.open(stage(), first_step);
+    // Every tile moves its windows here, so the loop's code for that stays out of the instruction cache.
+    float none[1];
+    if constexpr (Config::kGrouped) decoder_.adjust(none, false);
+    return tokens;
+  }
+
+  template <int Count>
+  FOURGE_DEVICE void multiply(int first_step, int end_step, float (&sums)[Count]) {
     for (int step = first_step; step < end_step; ++step) {
       decoder_.adjust(sums, step > first_step);
 #pragma unroll
@@ -53,18 +63,20 @@ class MainLoop {
   }
 
   // Leaves the last stage of tokens held.
-  FOURGE_DEVICE void start_round(Fragments& fragments, Sums& sums) {
+  template <int Count>
+  FOURGE_DEVICE void start_round(Fragments& fragments, float (&sums)[Count]) {
     constexpr int kBatch = 4 * Config::kSlicesPerStage;
     pin(fragments);
     pin(sums);
     tokens_.wait_until_full();
-    start_batch<typename Config::Element, kBatch>(fragments, shared_.tokens[tokens_.stage()], sums);
+    start_batch<typename Config::Element, kBatch, Config::kTokens>(fragments, shared_.tokens[tokens_.stage()],
+                                                                   sums);
     if constexpr (kStagesPerRound == 2) {
       const auto first = tokens_;
       tokens_.advance();
       tokens_.wait_until_full();
-      start_batch<typename Config::Element, kBatch>(fragments + kBatch, shared_.tokens[tokens_.stage()],
-                                                    sums);
+      start_batch<typename Config::Element, kBatch, Config::kTokens>(fragments + kBatch,
+                                                                     shared_.tokens[tokens_.stage()], sums);
       wait_for_batches<1>(sums);
       first.release();
     }

@@ -1,0 +1,202 @@
+#include "cuda/moe/plan.hpp"
+
+#include <cmath>
+#include <cstdio>
+#include <optional>
+
+#include "common/error.hpp"
+#include "cuda/cost.hpp"
+#include "cuda/forced_config.hpp"
+#include "cuda/moe/cost.hpp"
+#include "cuda/plan.hpp"
+#include "cuda/product.hpp"
+
+namespace fourge::gpu {
+namespace {
+
+constexpr int kFirstPairsConfig = 2;
+static_assert(kMoeConfigs[kFirstPairsConfig].rows == sm80::kFirstPairRows);
+
+const char* obstacle(const Device& device, const KernelConfig& config, const MoeCall& call) {
+  if (!is_available(device, config)) return "this device does not have it";
+  if (config.family == Family::kGeneral) return nullptr;
+  const auto fits = [](const fourge_tensor& w) {
+    return w.rows > 0 && w.columns > 0 && has_aligned_codes(w);
+  };
+  if (top_k(call.routing) == 0 || !fits(call.down.w) || (!call.is_down_only() && !fits(call.up.w)))
+    return "it needs slots, widths that are positive multiples of 32, and codes and scales aligned to 16 "
+           "bytes";
+  if (config.family == Family::kPairs) return nullptr;
+  if (call.x.type == FOURGE_FP32 && call.precision == FOURGE_PRECISION_W4A16)
+    return "it does not take fp32 inputs in w4a16";
+  if (call.gate.enabled != 0 && call.gate.interleave == 0 && call.up.w.rows % 128 != 0)
+    return "it needs each half of a gate to be a multiple of 64 rows";
+  return nullptr;
+}
+
+// `ordered`: the launch before can leave the columns in the order that this product reads.
+Projection grouped_projection(int config, const ExpertInput& input, bool eight_bit, bool ordered) {
+  Projection plan{};
+  plan.config = config;
+  plan.operand = sixteen_bit_type(input);
+  const bool general = kMoeConfigs.at(config).family == Family::kGeneral;
+  plan.scatters = input.x_rows != RowsBy::kPlace && kMoeConfigs.at(config).tokens > sm90::kMostGathered;
+  if (eight_bit && (is_plain(input.x.type) || input.x.type == FOURGE_W4A8)) {
+    plan.operand = FOURGE_W4A8;
+    plan.form =
+        is_plain(input.x.type) || input.scaled || plan.scatters ? OperandForm::kW4a8 : OperandForm::kAsGiven;
+  } else if (can_copy(input) && (general || ordered)) {
+    plan.form = OperandForm::kAsGiven;
+  } else {
+    plan.form = splits(input) ? OperandForm::kSplit : general ? OperandForm::kNatural : OperandForm::kPaired;
+  }
+  return plan;
+}
+
+// Kernels count their tiles in 32 bits.
+bool fits_grid(int64_t token_tiles, const fourge_tensor& w, const KernelConfig& config) {
+  return token_tiles * (round_up(w.rows, 256) / config.rows) < int64_t{1} << 30;
+}
+
+struct PairChoice {
+  Projection plan{};
+  float time = INFINITY;  // if no block can hold its tokens
+};
+
+// A block works through `slots` pairs. `forced_splits` is 0 for the best number.
+PairChoice pair_projection(const Device& device, int index, const ExpertInput& input, int slots,
+                           int forced_splits) {
+  const KernelConfig config = sm80::holding_token(kMoeConfigs.at(index), !can_copy(input));
+  const fourge_tensor& w = input.experts.w;
+  const int units = pair_count(input.routing) / slots;
+  const int64_t blocks = units * round_up(w.rows, 128) / config.rows;
+  const auto steps = static_cast<int>(ceil_div(w.columns, sm80::kStep));
+  const int slots_at_once = ceil_div(slots, ceil_div(slots, sm80::kMostWarps));
+  PairChoice best;
+  for (const int wanted : {1, 2, 3, 4, 6, 8}) {
+    Projection plan{};
+    plan.config = index;
+    plan.operand = sixteen_bit_type(input);
+    plan.splits =
+        smaller(smaller(forced_splits > 0 ? forced_splits : wanted, steps), sm80::kMostWarps / slots_at_once);
+    plan.warps = plan.splits * slots_at_once;
+    const int64_t held = config.holds_token ? int64_t{ceil_div(steps, plan.splits)} * sm80::kTokenBytes *
+                                                  (splits(input) ? 2 : 1)
+                                            : 0;
+    const int64_t bytes = plan.warps * (sm80::team_bytes(config) + held) + sm80::kTableBytes;
+    if (bytes > device.shared_bytes || !fits_grid(units, w, config)) continue;
+    plan.held_bytes = static_cast<int>(held);
+    if (device.capability >= 90)
+      plan.least_shared_bytes = shared_bytes_to_spread(device, ceil_div(blocks, device.sms));
+    const float time = estimate_microseconds(
+        device, config, {blocks, plan.warps, steps * slots, active_megabytes(w, input.routing)});
+    if (time < best.time) best = {plan, time};
+  }
+  return best;
+}
+
+std::optional<MoePlan> pairs_plan(const Device& device, const MoeCall& call, const ForcedConfig& forced) {
+  PairChoice first{{}, 0};
+  PairChoice second;
+  if (!call.is_down_only())
+    first = pair_projection(device, kFirstPairsConfig, first_input(call), 1, forced.numbers[0]);
+  for (int index = 0; index < static_cast<int>(kMoeConfigs.size()); ++index) {
+    const KernelConfig& config = kMoeConfigs.at(index);
+    if (config.family != Family::kPairs || (call.config != nullptr && forced.name != config.name)) continue;
+    const PairChoice choice = pair_projection(device, index, second_input(call, Family::kPairs, nullptr),
+                                              top_k(call.routing), forced.numbers[1]);
+    if (choice.time < second.time) second = choice;
+  }
+  if (std::isinf(first.time + second.time)) return {};
+  MoePlan plan{};
+  plan.first = first.plan;
+  plan.second = second.plan;
+  return plan;
+}
+
+std::optional<MoePlan> groups_plan(int index, const MoeCall& call) {
+  const KernelConfig& config = kMoeConfigs.at(index);
+  const bool eight_bit = config.family == Family::kGrouped && call.precision == FOURGE_PRECISION_W4A8;
+  const ExpertInput hidden = second_input(call, config.family, nullptr);
+  MoePlan plan{};
+  if (!call.is_down_only()) plan.first = grouped_projection(index, first_input(call), eight_bit, false);
+  plan.second = grouped_projection(index, hidden, eight_bit, !call.is_down_only());
+  plan.first.reads_once = plan.second.reads_once = fits_one_tile(config, call);
+  const int pairs = pair_count(call.routing);
+  const int experts = smaller(static_cast<int>(call.down.w.batches), pairs);
+  plan.tile_tokens = config.tokens / (splits(hidden) && config.family == Family::kGeneral ? 2 : 1);
+  plan.granule = config.family == Family::kGrouped ? sm90::granule_of(config.tokens) : plan.tile_tokens;
+  plan.most_tiles = experts + (pairs - experts) / plan.tile_tokens + 1;
+  if (!fits_grid(plan.most_tiles, call.up.w, config) || !fits_grid(plan.most_tiles, call.down.w, config))
+    return {};
+  return plan;
+}
+
+void lay_out(const MoeCall& call, MoePlan& plan) {
+  const int64_t pairs = pair_count(call.routing);
+  const auto bytes_of = [&](fourge_type type, int64_t columns) {
+    return pairs * pair_rows(call, type, columns, nullptr).row_stride * element_bytes(type);
+  };
+  Workspace space;
+  if (!call.is_down_only()) plan.hidden_at = space.reserve(bytes_of(call.hidden_type(), call.down.w.columns));
+  if (plan.family() != Family::kPairs) {
+    const auto reserve_operand = [&](Projection& projection, const ExpertInput& input) {
+      if (projection.form == OperandForm::kAsGiven) return;
+      const int64_t rows = operand_rows(input, projection);
+      const int64_t columns = input.x.columns;
+      projection.operand_at = space.reserve(
+          rows * (projection.form == OperandForm::kW4a8 ? W4a8::row_bytes(columns) : 2 * columns));
+      projection.scales_at = space.reserve(rows * 4);
+    };
+    if (!call.is_down_only()) reserve_operand(plan.first, first_input(call));
+    reserve_operand(plan.second, second_input(call, plan.family(), nullptr));
+    plan.places_at = space.reserve(pairs * 4);
+    plan.pairs_at = space.reserve(pairs * 4);
+    plan.tokens_at = space.reserve(pairs * 4);
+    plan.weights_at = space.reserve(pairs * 4);
+    plan.tiles_at = space.reserve(int64_t{plan.most_tiles} * 16);
+    plan.terms_at = space.reserve(bytes_of(call.out.type, call.out.columns));
+  }
+  plan.workspace_bytes = space.bytes;
+}
+
+}  // namespace
+
+MoePlan plan_moe(const Device& device, const MoeCall& call) {
+  const ForcedConfig forced = call.config != nullptr ? parse_config(call.config, 2) : ForcedConfig{};
+  std::optional<MoePlan> best;
+  for (int index = 0; index < static_cast<int>(kMoeConfigs.size()); ++index) {
+    const KernelConfig& config = kMoeConfigs.at(index);
+    const bool offered = config.family == Family::kGrouped
+                             ? suits_load(config, call)
+                             : config.family == Family::kGeneral || index == kFirstPairsConfig;
+    if (call.config != nullptr ? forced.name != config.name : !offered) continue;
+    if (const char* why = obstacle(device, config, call)) {
+      if (call.config != nullptr) fail(FOURGE_UNSUPPORTED, "config is '", call.config, "', but ", why);
+      continue;
+    }
+    const auto plan =
+        config.family == Family::kPairs ? pairs_plan(device, call, forced) : groups_plan(index, call);
+    if (plan && (!best || estimate_microseconds(*plan, call) < estimate_microseconds(*best, call)))
+      best = plan;
+  }
+  if (!best)
+    fail(FOURGE_UNSUPPORTED, "the call is too large for ",
+         call.config != nullptr ? call.config : "any kernel");
+  lay_out(call, *best);
+  return *best;
+}
+
+fourge_plan describe(const MoePlan& plan) {
+  fourge_plan description{plan.workspace_bytes, ""};
+  const char* name = kMoeConfigs.at(plan.second.config).name;
+  if (plan.family() == Family::kPairs) {
+    std::snprintf(description.kernel, sizeof(description.kernel), "%s:%d:%d", name,
+                  larger(plan.first.splits, 1), plan.second.splits);
+  } else {
+    std::snprintf(description.kernel, sizeof(description.kernel), "%s", name);
+  }
+  return description;
+}
+
+}  // namespace fourge::gpu

@@ -1,0 +1,119 @@
+// The warps that feed the grouped kernel's rings. Rows of a stage past the tile's last token keep whatever
+// they hold; their sums are never stored.
+#pragma once
+
+#include "cuda/sm90/grouped/queue.cuh"
+#include "cuda/sm90/notes.cuh"
+#include "cuda/sm90/token_copies.cuh"
+#include "cuda/sm90/weight_copies.cuh"
+
+namespace fourge::gpu::sm90 {
+
+inline constexpr int kGatherThreads = 2 * kWarp;
+
+template <class Config>
+FOURGE_DEVICE void load_expert_weights(const GroupedParameters& parameters, typename Config::Shared& shared) {
+  WeightFiller<Config> cursor(shared);
+  TileQueue<Config> queue(parameters);
+  Origin at;
+  for (int count; queue.next(at, count);) {
+    const WeightCopies<Config> copies(parameters.product, parameters.w, at);
+#pragma unroll 1
+    for (int step = 0; step < parameters.steps; ++step, cursor.advance())
+      copies.load(step, count, parameters.weight_hint, shared, cursor);
+  }
+  cursor.wait_until_empty();
+  shared.labels[cursor.stage()] = {};
+  cursor.mark_full();
+}
+
+// As token_factor(), with no load that waits for another token's.
+template <int Count>
+FOURGE_DEVICE void find_factors(const GroupedProduct& product, const int (&places)[Count],
+                                float (&factors)[Count]) {
+  const fourge_tensor& x = product.x;
+  int rows[Count];
+  float weights[Count];
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    rows[i] = input_row(product, places[i]);
+    weights[i] = product.weighs ? product.groups.weights[places[i]] : 1;
+  }
+#pragma unroll
+  for (int i = 0; i < Count; ++i) factors[i] = global_scale(x, 0, rows[i]);
+#pragma unroll
+  for (int i = 0; i < Count; ++i) factors[i] *= weights[i];
+}
+
+template <class Config>
+FOURGE_DEVICE void take_notes(const GroupedParameters& parameters, typename Config::Shared& shared) {
+  const GroupedProduct& product = parameters.product;
+  typename Config::NoteCursor cursor(shared.note_barriers);
+  TileQueue<Config> queue(parameters);
+  wait_for_earlier_kernels();
+  Origin at;
+  for (int count; queue.next(at, count); cursor.advance()) {
+    NoteTaker<Config> taker(product, at, at.token + count, [&](const auto& places, auto& factors) {
+      find_factors(product, places, factors);
+    });
+    taker.write(product, 0, shared.notes, cursor);
+  }
+}
+
+// For an x whose rows are places.
+template <class Config>
+FOURGE_DEVICE void copy_tokens(const GroupedParameters& parameters, typename Config::Shared& shared) {
+  typename Config::TokenCursor cursor(shared.token_barriers);
+  TileQueue<Config> queue(parameters);
+  wait_for_earlier_kernels();
+  Origin at;
+  for (int count; queue.next(at, count);)
+    load_slices<Config>(parameters.x, shared, cursor, {0, 0, at.token}, count, 0, parameters.steps);
+}
+
+// The copy engine cannot gather rows, so eight threads copy each token's line.
+template <class Config>
+FOURGE_DEVICE void gather_tokens(const GroupedParameters& parameters, typename Config::Shared& shared) {
+  constexpr int kChunks = kLineBytes / 16;
+  constexpr int kAtOnce = kGatherThreads / kChunks;
+  constexpr int kPasses = Config::kTokens / kAtOnce;
+  const fourge_tensor& x = parameters.product.x;
+  const uint32_t row_bytes = Config::Element::kBytes == 1 ? W4a8::row_bytes(x.columns) : 2 * x.columns;
+  const int chunk = threadIdx.x % kChunks;
+  const int token = threadIdx.x % kGatherThreads / kChunks;
+  typename Config::TokenCursor cursor(shared.token_barriers);
+  TileQueue<Config> queue(parameters);
+  wait_for_earlier_kernels();
+  Origin at;
+  for (int count; queue.next(at, count);) {
+    uint32_t rows[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      rows[pass] = parameters.product.input_rows[at.token + min(token + pass * kAtOnce, count - 1)];
+#pragma unroll 1
+    for (int slice = 0; slice < parameters.steps * Config::kSlices; cursor.advance()) {
+      cursor.wait_until_empty();
+#pragma unroll
+      for (int i = 0; i < Config::kSlicesPerStage; ++i, ++slice) {
+        const uint32_t target = shared_address(shared.tokens[cursor.stage()][i]) + swizzled(token, chunk);
+        const uint32_t offset = slice * kLineBytes + 16 * chunk;
+        const int bytes = Config::Element::kBytes == 1 || offset < row_bytes ? 16 : 0;
+        const char* first_row = static_cast<const char*>(x.data) + offset;
+#pragma unroll
+        for (int pass = 0; pass < kPasses; ++pass) {
+          if (pass * kAtOnce >= count) break;
+          // With the address worked out here, the compiler cannot keep every row's in two registers.
+          asm volatile(
+              "{ .reg .u64 from; mad.wide.u32 from, %1, %2, %3; cp.async.cg.shared.global [%0], [from], 16, "
+              "%4; }" ::"r"(target + pass * kAtOnce * kLineBytes),
+              "r"(rows[pass]), "r"(row_bytes), "l"(first_row), "r"(bytes)
+              : "memory");
+        }
+      }
+      cursor.mark_copied();
+    }
+  }
+  wait_for_all_copies();
+}
+
+}  // namespace fourge::gpu::sm90

@@ -8,6 +8,8 @@ import torch
 import fourge
 import samples
 from bounds import Expected, check_equal, check_same_bytes, check_tokens
+from graphs import captured
+from launches import launches
 from quantized_results import OUTPUTS, check_given_outputs, check_outputs, staged
 from samples import DTYPES, gaussian, weights
 
@@ -43,6 +45,47 @@ def test_quantized_stacks(kernel):
     check_outputs(
         run, label, [("nvfp4", scales), ("nvfp4", None), ("mxfp8", None), ("w4a8", None)], stacked=True
     )
+
+
+# A few-token kernel quantizes bands of 128 columns. These results have three, and 32 columns of a fourth.
+in_bands = pytest.mark.parametrize(
+    ("rows", "options"),
+    [(416, {}), (832, {"gated": True}), (832, {"gated": True, "interleave": 8})],
+    ids=["linear", "halves", "interleaved"],
+)
+KNOWN_SCALES = [("nvfp4", 0.01), ("fp8", 0.03), ("mxfp4", 0.37), ("mxfp4", None), ("mxfp8", None)]
+
+
+@in_bands
+def test_quantized_results_of_few_tokens(gpu_kernel, rows, options):
+    for tokens, dtype in [(1, bf16), (3, fp32), (19, fp16)]:
+        check_outputs(*product(gpu_kernel, (tokens, 544), (rows, 544), dtype=dtype, **options), KNOWN_SCALES)
+
+
+@in_bands
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_few_tokens_are_quantized_by_the_products_launch(gpu, rows, options, tokens):
+    x, w = gaussian(gpu, tokens, 544), weights(gpu, rows, 544)
+    function = fourge.gated_linear if options else fourge.linear
+    run = functools.partial(function, x, w, **{name: options[name] for name in options.keys() - {"gated"}})
+    for format, scale in KNOWN_SCALES:
+        given = None if scale is None else torch.tensor(scale, device=gpu)
+        names = launches(functools.partial(run, out_format=format, out_scale=given))
+        # Without a scale given, PyTorch also fills the result's with 1.
+        assert len([name for name in names if scale is not None or "fourge" in name]) == 1, (format, names)
+    check_outputs(run, f"{tokens} tokens by {rows} rows, {options}", KNOWN_SCALES)
+
+
+def test_a_replay_quantizes_its_own_results(gpu):
+    """A replay finds the flags and the results of the one before in its workspace."""
+    x, w = gaussian(gpu, 3, 544), weights(gpu, 4128, 544)
+    run = functools.partial(fourge.linear, x, w, config="few8")
+    run(out_format="mxfp8")
+    graph, result = captured(lambda: run(out_format="mxfp8"))
+    for replay in range(4):
+        x.copy_(x.roll(1, 1))
+        graph.replay()
+        check_same_bytes(result, staged(run(), "mxfp8", None), f"replay {replay}")
 
 
 def test_results_into_a_qtensor(kernel):

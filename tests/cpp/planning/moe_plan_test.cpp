@@ -165,7 +165,8 @@ TEST(MoePlan, NeedsWorkspaceForPairsAndNotForExperts) {
       };
       SCOPED_TRACE(config.name);
       const double base = bytes(8, 4096, 4);
-      EXPECT_NEAR(bytes(1024, 4096, 4) / base, 1, 0.001);
+      for (const int tokens : {4096, 1 << 20})  // an expert takes a few numbers, whatever the tokens
+        EXPECT_LE(bytes(1024, tokens, 4) - bytes(8, tokens, 4), 1024 * 256);
       EXPECT_NEAR(bytes(8, 8192, 4) / base, 2, 0.001);
       EXPECT_NEAR(bytes(8, 4096, 8) / base, 1.9, 0.101);  // a token's slots may share its operand
     }

@@ -59,7 +59,7 @@ def variants(model: Any, breakdown: bool) -> Iterator[tuple[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     prose.add_arguments(parser)
-    parser.add_argument("--tokens", type=int, default=4096)
+    parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--window", type=int, default=512)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--breakdown", action="store_true", help="also emulate each operand's rounding alone")

@@ -187,3 +187,10 @@ def test_the_last_expert_of_a_huge_stack(kernel, precision, tokens, huge_stack):
     routing = {"ids": [[7, 519]] * tokens, "weights": [[1.0, 1.0]] * tokens}
     x = ones(kernel.device, tokens, 4096) / 4096
     check(kernel, precision, 4096, x=x, gate_up=huge_stack, down=huge_stack, **routing, **LINEAR)
+
+
+@every_kernel
+def test_a_bias_may_cancel_what_fp16_cannot_hold(kernel):
+    x = 20 * ones(kernel.device, dtype=torch.float16)
+    bias = torch.full((64,), -60000.0, device=kernel.device)
+    check(kernel, "w4a16", 64 * 64 * 20 - 60000, x=x, down_bias=bias, **LINEAR)

@@ -22,7 +22,8 @@ FOURGE_DEVICE int warp_index() { return uniform(threadIdx.x / kWarp); }
 FOURGE_DEVICE int quad_index() { return lane_index() / 4; }
 FOURGE_DEVICE int lane_in_quad() { return threadIdx.x % 4; }
 
-// Before this a kernel may only prefetch: the kernel ahead of it may be writing its weights.
+// Before this a kernel may only prefetch, since the kernel ahead of it may be writing its weights. The
+// exception is a later launch of the same call, where one before it triggers only after its own wait.
 FOURGE_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();

@@ -42,7 +42,7 @@ class Queue {
   void clear(void* memory, size_t bytes) const;
 
   // From sm_90 a kernel may start before the one ahead of it has ended, so it must call
-  // wait_for_earlier_kernels() before it reads or writes global memory.
+  // wait_for_earlier_kernels() before it writes global memory, or reads what may be changing.
   template <class Parameters>
   void launch(void (*kernel)(Parameters), const Launch& shape, const Parameters& parameters) const {
     launch_untyped(reinterpret_cast<const void*>(kernel), shape, &parameters);

@@ -20,7 +20,7 @@ struct Job {
   const int* places;
   int experts;
   bool weighs_bias;
-  bool stores_chunks;  // out has 16-bit elements, in aligned rows of whole chunks
+  bool stores_chunks;  // out has the terms' 16-bit type, in aligned rows of whole chunks
   uint32_t blocks_per_token;
 };
 
@@ -114,11 +114,12 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 void combine(const Queue& queue, const MoeCall& call, const fourge_tensor& terms, const int* places) {
   const fourge_tensor& out = call.out;
   const auto blocks_per_token = static_cast<uint32_t>(ceil_div(out.columns, kThreads * kColumns));
-  const bool stores_chunks = out.type != FOURGE_FP32 && has_aligned_rows(out) && out.columns % kColumns == 0;
+  const bool stores_chunks =
+      terms.type != FOURGE_FP32 && has_aligned_rows(out) && out.columns % kColumns == 0;
   const auto sixteen_bit =
       out.type == FOURGE_BF16 ? combine_kernel<FOURGE_BF16> : combine_kernel<FOURGE_FP16>;
   queue.launch(
-      out.type == FOURGE_FP32 ? combine_kernel<FOURGE_FP32> : sixteen_bit,
+      terms.type == FOURGE_FP32 ? combine_kernel<FOURGE_FP32> : sixteen_bit,
       {dim3(token_count(call.routing) * blocks_per_token), kThreads},
       {terms, call.down.bias, call.residual, out, call.routing, places, static_cast<int>(call.down.w.batches),
        call.weights_on_input == 0, stores_chunks, blocks_per_token});

@@ -59,7 +59,7 @@ class GroupedRun {
                 plan.tile_tokens,
                 plan.granule},
         hidden_(second_input(call, plan.family(), workspace + plan.hidden_at)),
-        terms_(pair_rows(call, call.out.type, call.out.columns, workspace + plan.terms_at)) {}
+        terms_(pair_rows(call, term_type(call), call.out.columns, workspace + plan.terms_at)) {}
 
   void run() const {
     if (pair_count(call_.routing) > 0) {

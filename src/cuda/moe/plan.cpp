@@ -61,21 +61,24 @@ std::optional<Projection> pair_projection(const Device& device, const KernelConf
   const int units = pair_count(input.routing) / slots;
   const int64_t blocks = units * round_up(w.rows, 128) / config.rows;
   const auto steps = static_cast<int>(ceil_div(w.columns, sm80::kStep));
-  const int slots_at_once = ceil_div(slots, ceil_div(slots, sm80::kMostWarps));
   const int wanted =
       forced_splits > 0 ? forced_splits : quickest_splits(device, config, blocks, slots, steps);
-  Projection plan{};
-  plan.operand = sixteen_bit_type(input);
-  plan.splits = smaller(smaller(wanted, steps), sm80::kMostWarps / slots_at_once);
-  plan.warps = plan.splits * slots_at_once;
-  const int64_t held_steps = config.holds_token ? ceil_div(steps, plan.splits) : 0;
-  const int64_t held = held_steps * sm80::kTokenBytes * (splits(input) ? 2 : 1);
-  const int64_t bytes = plan.warps * (sm80::team_bytes(config) + held) + sm80::kTableBytes;
-  if (bytes > device.shared_bytes || !fits_grid(units, w, config)) return {};
-  plan.held_bytes = static_cast<int>(held);
-  if (device.capability >= 90)
-    plan.least_shared_bytes = shared_bytes_to_spread(device, ceil_div(blocks, device.sms));
-  return plan;
+  if (!fits_grid(units, w, config)) return {};
+  for (int most_warps = sm80::kMostWarps; most_warps > 0; most_warps /= 2) {
+    const int slots_at_once = ceil_div(slots, ceil_div(slots, most_warps));
+    Projection plan{};
+    plan.operand = sixteen_bit_type(input);
+    plan.splits = smaller(smaller(wanted, steps), most_warps / slots_at_once);
+    plan.warps = plan.splits * slots_at_once;
+    const int64_t held_steps = config.holds_token ? ceil_div(steps, plan.splits) : 0;
+    const int64_t held = held_steps * sm80::kTokenBytes * (splits(input) ? 2 : 1);
+    if (plan.warps * (sm80::team_bytes(config) + held) + sm80::kTableBytes > device.shared_bytes) continue;
+    plan.held_bytes = static_cast<int>(held);
+    if (device.capability >= 90)
+      plan.least_shared_bytes = shared_bytes_to_spread(device, ceil_div(blocks, device.sms));
+    return plan;
+  }
+  return {};
 }
 
 std::optional<MoePlan> pairs_plan(const Device& device, int index, const MoeCall& call,
@@ -136,7 +139,7 @@ void lay_out(const MoeCall& call, MoePlan& plan) {
     plan.weights_at = space.reserve(pairs * 4);
     plan.counts_at = space.reserve(pairs > kMostRecounted ? kMostSortingBlocks * call.down.w.batches * 4 : 0);
     plan.tiles_at = space.reserve(int64_t{plan.most_tiles} * 16);
-    plan.terms_at = space.reserve(bytes_of(call.out.type, call.out.columns));
+    plan.terms_at = space.reserve(bytes_of(term_type(call), call.out.columns));
   }
   plan.workspace_bytes = space.bytes;
 }

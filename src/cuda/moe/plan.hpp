@@ -47,6 +47,11 @@ inline int64_t operand_rows(const ExpertInput& input, const Projection& plan) {
          (plan.form == OperandForm::kSplit ? 2 : 1);
 }
 
+// Biases are added after the terms are stored, and may cancel what fp16 could not hold.
+inline fourge_type term_type(const MoeCall& call) {
+  return call.out.type == FOURGE_FP16 && call.down.bias.type != FOURGE_NONE ? FOURGE_FP32 : call.out.type;
+}
+
 MoePlan plan_moe(const Device& device, const MoeCall& call);
 fourge_plan describe(const MoePlan& plan);
 

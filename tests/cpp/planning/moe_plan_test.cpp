@@ -95,8 +95,10 @@ void for_each_plan(const Device& device, const Check& check) {
   }
 }
 
-void expect_fit(const Device& device, const Projection& plan) {
-  const KernelConfig config = sm80::holding_token(kMoeConfigs.at(plan.config), plan.held_bytes > 0);
+void expect_fit(const Device& device, const Projection& plan, bool first) {
+  const bool first_pair = first && plan.config == kPairsConfig;
+  const KernelConfig config =
+      sm80::holding_token(first_pair ? kFirstPairConfig : kMoeConfigs.at(plan.config), plan.held_bytes > 0);
   ASSERT_TRUE(is_available(device, config));
   if (config.family == Family::kGrouped) return;  // its kernel asserts that it fits
   const int teams = config.family == Family::kPairs ? plan.warps : 1;
@@ -111,8 +113,8 @@ void expect_fit(const Device& device, const Projection& plan) {
 TEST(MoePlan, FitsEachDevice) {
   for (const Device& device : {kH100, kRtx3090}) {
     for_each_plan(device, [&](const MoeCall& call, const MoePlan& plan) {
-      if (!call.is_down_only()) expect_fit(device, plan.first);
-      expect_fit(device, plan.second);
+      if (!call.is_down_only()) expect_fit(device, plan.first, true);
+      expect_fit(device, plan.second, false);
     });
   }
 }
@@ -136,9 +138,11 @@ std::vector<std::pair<size_t, int64_t>> regions_of(const MoeCall& call, const Mo
   if (plan.family() == Family::kPairs) return regions;
   if (!call.is_down_only()) add_operand(plan.first, first_input(call));
   add_operand(plan.second, second_input(call, plan.family(), nullptr));
-  add_rows(plan.terms_at, call.out.type, call.out.columns);
+  add_rows(plan.terms_at, term_type(call), call.out.columns);
   for (const size_t at : {plan.places_at, plan.pairs_at, plan.tokens_at, plan.weights_at})
     regions.emplace_back(at, pairs * 4);
+  if (pairs > kMostRecounted)
+    regions.emplace_back(plan.counts_at, kMostSortingBlocks * call.down.w.batches * 4);
   regions.emplace_back(plan.tiles_at, plan.most_tiles * sizeof(TokenTile));
   return regions;
 }

@@ -73,10 +73,13 @@ class JoinedRows(QuantizedModule):
         if shared is None:
             return None
         if not shared:
-            whole = part.product(x, self.qweight, self._parameters["bias"])
-            # Unlike `split`, these may be written to in place while gradients are enabled.
-            starts = [sum(self.sizes[:index]) for index in range(len(self.sizes))]
-            shared.extend([whole.narrow(-1, *span) for span in zip(starts, self.sizes, strict=True)])
+            whole = part.forward_with(self, x)
+            # Unlike split's, these results may be written to in place while gradients are enabled.
+            if torch.is_grad_enabled():
+                starts = [sum(self.sizes[:index]) for index in range(len(self.sizes))]
+                shared.extend([whole.narrow(-1, *span) for span in zip(starts, self.sizes, strict=True)])
+            else:
+                shared.extend(whole.split_with_sizes(self.sizes, -1))
             shared.append(x)
         result = shared[part._index]
         if shared[-1] is not x or result is None:

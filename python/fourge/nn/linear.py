@@ -97,15 +97,19 @@ class Linear(QuantizedModule, nn.Linear):  # type: ignore[override]
         return cls(qweight, bias, precision=precision, activation=activation, dtype=weight.dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        return self.forward_with(self, input)
+
+    def forward_with(self, rows: QuantizedModule, x: Tensor) -> Tensor:
+        """The forward pass over the weights and bias of `rows`: this layer, or those that it is joined to."""
         # Reading the tables directly avoids Module.__getattr__, which is slow beside a small product.
-        parts, bias = self._buffers, self._parameters["bias"]
-        is_plain = parts["smooth"] is None and not self.fp8_input and isinstance(input, Tensor)
+        parts, bias = rows._buffers, rows._parameters["bias"]
+        is_plain = self._buffers["smooth"] is None and not self.fp8_input and isinstance(x, Tensor)
         if not is_plain or torch._C._is_any_autocast_enabled():
-            return self.product(input, self.qweight, bias, activation=self.activation)
+            return self.product(x, rows.qweight, bias, activation=self.activation)
         # A plain call needs nothing of `linear` but its operator, and decoding is bound by the host.
         result: Tensor = call(
-            linear_op, input, None, None, None, 0,
-            parts["codes"], parts[self._scales_name], parts["global_scale"], self.format, self.block,
+            linear_op, x, None, None, None, 0,
+            parts["codes"], parts[rows._scales_name], parts["global_scale"], rows.format, rows.block,
             bias, self.activation, 1.0, self.precision, self._static_scale(), None, None,
         )  # fmt: skip
         return result

@@ -130,6 +130,16 @@ def test_modelopt_stacks(tmp_path, transposed):
     assert torch.equal(read.down.value.dequantize(), 2 * fp8[3:].float())
 
 
+def test_a_transposed_stack_of_many_tiles(tmp_path):
+    weight = random_fp4(2, 150, 1200)
+    tensors = {
+        "experts.down_proj": weight.codes.mT,
+        "experts.down_proj_weight_scale": weight.typed_scales.mT,
+        "experts.down_proj_weight_scale_2": torch.tensor(weight.g),
+    }
+    assert_holds(load_weights(write(tmp_path, tensors, modelopt_config()))["experts.down_proj"], weight)
+
+
 def test_only_what_is_asked_for_is_read(tmp_path):
     tensors, _ = one_by_one(modelopt)
     write(tmp_path, tensors, modelopt_config())

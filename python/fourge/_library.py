@@ -33,6 +33,7 @@ plan_moe_down_op = torch.ops.fourge.plan_moe_down.default
 quantize_op = torch.ops.fourge.quantize.default
 route_op = torch.ops.fourge.route.default
 tile_scales_op = torch.ops.fourge.tile_scales.default
+transpose_bytes_op = torch.ops.fourge.transpose_bytes.default
 
 
 class Variants(NamedTuple):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fourge._library import transpose_bytes_op
 from fourge.checkpoints import packing
 from fourge.checkpoints.dialects import deepseek
 from fourge.checkpoints.dialects.weight_scale import Layer, Order, layers_of, settle_order
@@ -32,6 +33,7 @@ _ALGORITHMS = {
 }
 # These models multiply by their stacks from the left, and ModelOpt leaves them so.
 _TRANSPOSED_MODELS = ("llama4", "llama4_text", "gpt_oss")
+_BAND_ROWS = 256
 
 
 def matches(source: Source) -> bool:
@@ -64,11 +66,15 @@ def _swapped(tensor: Stored) -> Stored:
 
 
 def _read_transposed(tensor: Stored) -> Tensor:
-    """Expert by expert, so that the stack is never held twice."""
+    """A few rows at a time, which stay in the cache until they are turned."""
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    stored = torch.empty(_swapped(tensor).shape[1:], dtype=torch.uint8, device="cpu")
+    _, columns, rows = tensor.shape
+    stored = tensor.view(shape=(len(result) * rows, columns))
+    band = torch.empty(min(rows, _BAND_ROWS), columns, dtype=torch.uint8, device="cpu")
     for expert, matrix in enumerate(result.view(torch.uint8)):
-        matrix.copy_(tensor.narrow(range(expert, expert + 1)).read_into(stored).T)
+        for index, out in enumerate(matrix.split(_BAND_ROWS, dim=1)):
+            start, count = expert * rows + index * _BAND_ROWS, out.shape[1]
+            transpose_bytes_op(stored.narrow(range(start, start + count)).read_into(band[:count]), out)
     return result
 
 

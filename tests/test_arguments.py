@@ -77,6 +77,7 @@ REFUSALS = {
     "linear: out shares memory with x": lambda t: linear(t.q, t.w.narrow(1, 0, 32), out=t.q, out_scale=1.0),
     "linear: out_format is 'int4', but must be one of": lambda t: linear(t.x, t.w, out_format="int4"),
     "linear: out_scale is given, but out_format is not": lambda t: linear(t.x, t.w, out_scale=1.0),
+    "linear: out_scale is a str, but must be a number": lambda t: linear(t.x, t.w, out=t.q, out_scale="1"),
     "linear: out_scale is 0, but must be positive": lambda t: linear(t.x, t.w, out=t.q, out_scale=0),
     "linear: out_scale is [3], but for [2, 32]": lambda t: linear(
         t.x, t.w, out=t.q, out_scale=t.one.repeat(3)
@@ -132,6 +133,7 @@ REFUSALS = {
     "quantize: block is 16, but w4a8": lambda t: quantize(t.x, "w4a8", block=16),
     "quantize: global_scale is 0, but must be positive": lambda t: quantize(t.x, global_scale=0),
     "quantize: global_scale is 1e-60, but must be positive": lambda t: quantize(t.x, global_scale=1e-60),
+    "quantize: global_scale is a str, but must be a number": lambda t: quantize(t.x, global_scale="1"),
     "quantize: global_scale is nan": lambda t: quantize(t.x, global_scale=torch.nan),
     "quantize: global_scale is [3], but for [2, 64] must": lambda t: quantize(t.x, "nvfp4", t.one.repeat(3)),
     "quantize: global_scale is given, but w4a8": lambda t: quantize(t.x, "w4a8", 1.0),

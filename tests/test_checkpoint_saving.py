@@ -14,7 +14,6 @@ import fourge
 import tiny_models
 from checkpoint_readers import assert_compressors_agree, stored_tensors
 from fourge.checkpoints import open_checkpoint, writer
-from fourge.checkpoints.guard import refuse_framework_saving
 from fourge.nn import Embedding, Linear
 from tiny_models import transformers
 from tiny_moe_models import moe_model
@@ -165,12 +164,15 @@ def test_what_the_format_cannot_hold_is_refused(tmp_path, layer, message):
     assert not os.listdir(tmp_path)
 
 
-def test_a_frameworks_own_saving_can_be_refused(tmp_path):
+def test_a_frameworks_own_saving_is_refused(tmp_path):
     model = converted(tiny_models.llama())
-    refuse_framework_saving(model)
-    with pytest.raises(ValueError, match=r"fourge\.save_pretrained"):
-        copy.deepcopy(model).save_pretrained(tmp_path)
+    for part in (model, model.model, copy.deepcopy(model)):
+        with pytest.raises(ValueError, match=r"fourge\.save_pretrained"):
+            part.save_pretrained(tmp_path)
     assert not os.listdir(tmp_path)
+    plain = tiny_models.llama()
+    fourge.convert(plain, skip="*")
+    plain.save_pretrained(tmp_path)
 
 
 def layers(count):

@@ -26,7 +26,8 @@ def gpt2(tmp_path):
 
 @pytest.mark.parametrize("precision", ["w4a16", "w4a8", "w4a4"])
 def test_answers_through_the_chat_template(device, capsys, tmp_path, precision):
-    from fourge.cli.language_model import REPETITION_PENALTY, printable
+    from fourge.cli.language_model import REPETITION_PENALTY
+    from fourge.cli.terminal import printable
 
     model = tiny_models.llama().bfloat16()
     saved(tmp_path, model, "<{{ messages[0].content }}>{% if add_generation_prompt %}:{% endif %}")

@@ -1,6 +1,7 @@
 """PEFT's and diffusers' LoRA adapters over quantized layers, also fused and joined ones."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -87,6 +88,24 @@ def test_an_adapter_for_experts_is_refused(tmp_path):
     fourge.convert(model)
     with pytest.raises(ValueError, match="experts take no LoRA"), pytest.warns(RuntimeWarning):
         peft.PeftModel.from_pretrained(model, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:target_parameters", "ignore:Already found a `peft_config`")
+@pytest.mark.parametrize("has_another", [False, True])
+def test_transformers_refuses_an_adapter_for_experts_and_keeps_none_of_it(tmp_path, has_another):
+    model = moe_model("Qwen3Moe")
+    for name, parameters in (("attention", None), ("experts", ["mlp.experts.down_proj"])):
+        config = lora(["q_proj"], target_parameters=parameters)
+        peft.get_peft_model(copy.deepcopy(model), config).save_pretrained(tmp_path / name)
+    fourge.convert(model, precision="w4a16")
+    model = pickle.loads(pickle.dumps(copy.deepcopy(model)))
+    if has_another:
+        model.load_adapter(str(tmp_path / "attention"), "first")
+    before = logits(model)
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts.*experts take no LoRA"):
+        model.load_adapter(str(tmp_path / "experts"))
+    assert relative_error(logits(model), before) < exact_bound(before.device)
+    model.load_adapter(str(tmp_path / "attention"))
 
 
 def test_all_linear_means_the_models_own_layers():

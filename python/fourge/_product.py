@@ -1,7 +1,6 @@
 """The arguments of the operators of linear and of the experts, for the calls and for their plans."""
 
 import math
-import numbers
 from typing import Any
 
 import torch
@@ -36,8 +35,6 @@ def _check_out_dtype(operation: str, out: object, out_dtype: torch.dtype | None)
 
 
 def _input_scale(label: str, scale: Tensor | float, w: Tensor | QTensor) -> Tensor:
-    if not isinstance(scale, (Tensor, numbers.Real)):
-        raise ValueError(f"{label} is a {type(scale).__name__}, but must be a number or a tensor")
     return scale_tensor(label, scale, w.device, may_be_zero=True)
 
 

@@ -1,5 +1,6 @@
 """Turns the scales and blocks that callers give into what the operators take."""
 
+import numbers
 from collections.abc import Sequence
 
 import torch
@@ -36,6 +37,8 @@ def scale_tensor(label: str, scale: Tensor | float, device: torch.device, *, may
     """An fp32 tensor. A number is checked here, since a GPU cannot refuse it without stalling."""
     if isinstance(scale, Tensor):
         return scale.float()
+    if not isinstance(scale, numbers.Real):
+        raise ValueError(f"{label} is a {type(scale).__name__}, but must be a number or a tensor")
     if not ((0 if may_be_zero else _SMALLEST_FP32) <= scale <= _LARGEST_FP32):
         rule = "finite and not negative" if may_be_zero else "positive and finite"
         raise ValueError(f"{label} is {scale}, but must be {rule} in fp32")

@@ -1,7 +1,7 @@
 """Quantizes a checkpoint from file to file, with the result of `convert` and `save_pretrained`."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -18,7 +18,7 @@ from fourge.conversion import ConversionReport
 from fourge.conversion.eligibility import form_to_convert, is_dense, reason_to_keep
 from fourge.conversion.experts import ExpertsForm, is_experts
 from fourge.conversion.module_index import ModuleIndex
-from fourge.conversion.shared_scales import scale_group, shared_global_scale
+from fourge.conversion.shared_scales import scale_groups, shared_global_scale
 from fourge.qtensor import quantize
 
 # transformers' operations that keep each row of a weight whole.
@@ -92,16 +92,14 @@ class Quantization:
         if shape != entry.shape if exactly else shape[-1] != entry.shape[-1]:
             raise entry.data.error(f"disagrees with the model's {target!r}, which is {list(shape)}")
 
-    def _write_group(self, writer: Writer, name: str) -> Iterator[Entry]:
-        """A matrix, with those that share its global scale."""
-        names = (f"{module}.weight" for module in scale_group(name.removesuffix(".weight")))
-        entries = [self._checkpoint.entries[one] for one in names if one in self._matrices]
+    def _write_group(self, writer: Writer, modules: Sequence[str], advance: Callable[[int], object]) -> None:
+        entries = [self._checkpoint.entries[f"{module}.weight"] for module in modules]
         weights = [_finite(entry, entry.data.read()) for entry in entries]
-        scale = shared_global_scale(weights) if self._format == "nvfp4" else None
+        scale = shared_global_scale(weights, self._format)
         for entry, weight in zip(entries, weights, strict=True):
             q = quantize(weight.T if self._matrices[entry.name] else weight, self._format, scale)
             writer.add_matrix(entry.name.removesuffix(".weight"), Weight(q))
-            yield entry
+            advance(entry.nbytes)
 
     def _write_stack(self, writer: Writer, entry: Entry, advance: Callable[[int], object]) -> None:
         target, form = self._stacks[entry.name]
@@ -128,8 +126,10 @@ class Quantization:
         self, folder: Path, side_files: Sequence[Path], shard_bytes: int, advance: Callable[[int], object]
     ) -> None:
         """`advance` is told of the bytes that are done."""
+        modules = [name.removesuffix(".weight") for name in self._matrices]
+        groups = {f"{group[0]}.weight": group for group in scale_groups(modules)}
         with staged(folder) as new:
-            writer, done = Writer(new, shard_bytes), set[str]()
+            writer = Writer(new, shard_bytes)
             writer.ignored += self.report.skipped
             for name, entry in self._checkpoint.entries.items():
                 if name in self._stacks:
@@ -137,10 +137,8 @@ class Quantization:
                 elif name not in self._matrices:
                     writer.add_plain(name, entry.data.read())
                     advance(entry.nbytes)
-                elif name not in done:
-                    for member in self._write_group(writer, name):
-                        done.add(member.name)
-                        advance(member.nbytes)
+                elif name in groups:
+                    self._write_group(writer, groups[name], advance)
             for file in side_files:
                 shutil.copyfile(file, new / file.name)
             writer.finish(self._checkpoint.config)

@@ -36,10 +36,10 @@ def _of_diffusers(config: dict[str, Any]) -> Skeleton:
 
 
 def _of_transformers(config: dict[str, Any]) -> Skeleton:
-    from fourge.integrations.transformers_models import _Names, _skeleton, read_config
+    from fourge.integrations.transformers_models import TensorNames, build_skeleton, read_config
 
-    model = _skeleton(None, read_config(config)[0])
-    names = _Names(model, None)
+    model = build_skeleton(None, read_config(config)[0])
+    names = TensorNames(model, None)
     return Skeleton(model, names.target, names.container)
 
 

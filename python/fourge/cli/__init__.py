@@ -6,6 +6,7 @@ import typer
 
 from fourge.cli import bench, generate, inspect, quantize
 from fourge.cli.errors import CommandError
+from fourge.cli.terminal import one_line
 
 app = typer.Typer(
     help="Fused 4-bit kernels for CPUs and NVIDIA GPUs.",
@@ -23,4 +24,4 @@ def main() -> None:
     try:
         app(prog_name="fourge")
     except CommandError as error:
-        sys.exit(f"fourge: {error}")
+        sys.exit(f"fourge: {one_line(error)}")

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from fourge.cli.device import DeviceOption, select_device
 from fourge.cli.errors import reported
+from fourge.cli.terminal import one_line, printable
 
 
 def generate(
@@ -35,13 +36,13 @@ def generate(
         config, tokenizer = language_model.find(name)
         request = language_model.encode(config, tokenizer, prompt, max_new_tokens)
 
-    console.print(f"Loading {name}", style="dim")
+    console.print(f"Loading {one_line(name)}", style="dim")
     model = language_model.load(name, device, format, precision)
     report = language_model.describe(model)
     console.print(f"Loaded {len(report.converted)} layers in {report.format}\n", style="dim")
 
     if request.is_chat:
-        console.print(f"> {language_model.printable(request.prompt)}\n", style="bold")
+        console.print(f"> {printable(request.prompt)}\n", style="bold")
     torch.manual_seed(seed)
     speed = language_model.stream(model, tokenizer, request, temperature)
     console.print(f"\n{speed} on {device}, in {report.precision}", style="green")

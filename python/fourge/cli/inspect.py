@@ -13,8 +13,8 @@ from rich.table import Table
 from fourge.checkpoints import Checkpoint, Entry, open_checkpoint
 from fourge.checkpoints.findings import Findings, examine
 from fourge.checkpoints.skeleton import forecast
-from fourge.cli.errors import CommandError
-from fourge.cli.terminal import file_errors, one_line, progress_bar
+from fourge.cli.errors import CommandError, file_errors
+from fourge.cli.terminal import one_line, progress_bar
 
 _MOST_LINES = 20
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 import time
 from contextlib import AbstractContextManager
@@ -15,6 +14,7 @@ import transformers
 
 from fourge.checkpoints.stored import json_object
 from fourge.cli.errors import CommandError, reported
+from fourge.cli.terminal import printable
 from fourge.conversion.report import ConversionReport, weight_bytes
 from fourge.integrations import from_pretrained, quantize_plain
 from fourge.integrations.transformers_models import read_config
@@ -24,15 +24,6 @@ CHAT_PROMPT = "Give me three tips for sleeping well."
 TEXT_PROMPT = "The most surprising thing about the deep ocean is"
 REPETITION_PENALTY = 1.15  # small models soon go round in circles without one
 SMALLEST_TEMPERATURE = 1e-6  # below it sampling is as good as greedy, and dividing by it may overflow
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, which a terminal would obey, and those that it cannot show."""
-    text = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r\n", "\n"))
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _loading(name: str) -> AbstractContextManager[None]:

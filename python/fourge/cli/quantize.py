@@ -11,7 +11,8 @@ from fourge.checkpoints.location import side_files
 from fourge.checkpoints.quantizing import Quantization
 from fourge.checkpoints.staging import checkpoint_files
 from fourge.checkpoints.writer import SHARD_BYTES
-from fourge.cli.terminal import file_errors, one_line, progress_bar
+from fourge.cli.errors import file_errors
+from fourge.cli.terminal import one_line, progress_bar
 
 _MEGABYTE = 1_000_000
 

@@ -1,7 +1,7 @@
-"""What `quantize` and `inspect` print with. Names in a checkpoint are a stranger's text."""
+"""What the commands print with. Names in a checkpoint, and a model's words, are a stranger's text."""
 
 import contextlib
-import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,26 +9,23 @@ from functools import partial
 from rich import progress
 from rich.console import Console
 
-from fourge.cli.errors import CommandError
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def one_line(text: object) -> str:
-    """Spells out what a terminal would obey or cannot show."""
-    spelled = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+def _spelled_out(text: str, is_unsafe: Callable[[str], object]) -> str:
+    """Also the characters that the terminal cannot show."""
+    spelled = "".join(ascii(char)[1:-1] if is_unsafe(char) else char for char in text)
     encoding = sys.stdout.encoding or "utf-8"
     return spelled.encode(encoding, "backslashreplace").decode(encoding)
 
 
-@contextlib.contextmanager
-def file_errors() -> Iterator[None]:
-    """Also silences the frameworks' remarks on a model that is built only to be looked at."""
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    except (ValueError, OSError) as error:
-        raise CommandError(one_line(error)) from error
-    finally:
-        logging.disable(logging.NOTSET)
+def printable(prose: str) -> str:
+    """Keeps lines, tabs and the invisible marks that emoji and some scripts need."""
+    return _spelled_out(prose.replace("\r\n", "\n"), _CONTROL_CHARACTERS.match)
+
+
+def one_line(text: object) -> str:
+    return _spelled_out(str(text), lambda char: not char.isprintable())
 
 
 @contextlib.contextmanager

@@ -9,12 +9,13 @@ from fourge.conversion import fusion
 from fourge.conversion.adapters import prepare_for_lora
 from fourge.conversion.eligibility import dense_weight, form_to_convert, is_dense, reason_to_keep
 from fourge.conversion.experts import ExpertsForm, is_experts, replace_experts
+from fourge.conversion.guard import refuse_framework_saving
 from fourge.conversion.module_index import ModuleIndex, as_patterns
 from fourge.conversion.report import ConversionReport, FusionReport, weight_bytes
 from fourge.conversion.routers import fuse_routers, unfuse_routers
-from fourge.conversion.shared_scales import scale_group, shared_global_scale
+from fourge.conversion.shared_scales import scale_groups, shared_global_scale
 from fourge.nn import Experts, Linear
-from fourge.nn.linear import _aligned
+from fourge.nn.linear import aligned
 from fourge.qtensor import quantize
 
 __all__ = ["ConversionReport", "FusionReport", "convert", "fuse", "unfuse"]
@@ -28,7 +29,8 @@ _FORWARD_HOOK_TABLES = (
 )
 
 
-def _inherit(twin: nn.Module, module: nn.Module) -> None:
+def inherit(twin: nn.Module, module: nn.Module) -> None:
+    """Gives `twin` the hooks, attributes and mode of the module that it replaces."""
     # Taking over the tables themselves keeps the hooks' handles working.
     vars(twin).update({table: getattr(module, table) for table in _FORWARD_HOOK_TABLES})
     # Models tag their layers with attributes of their own, and read them later.
@@ -39,19 +41,19 @@ def _inherit(twin: nn.Module, module: nn.Module) -> None:
 
 
 def _quantized_twin(layer: nn.Module, format: str, precision: str, scale: Tensor | None) -> Linear:
-    weight = _aligned(dense_weight(layer))
+    weight = aligned(dense_weight(layer))
     # Each layer owns its scale: safetensors refuses shared memory, and a state may load other values.
     qweight = quantize(weight, format, None if scale is None else scale.to(weight.device, copy=True))
     twin = Linear(qweight, layer._parameters.get("bias"), precision=precision, dtype=weight.dtype)
-    _inherit(twin, layer)
+    inherit(twin, layer)
     return twin
 
 
 def _quantized_experts(module: nn.Module, form: ExpertsForm, format: str, precision: str) -> Experts:
-    gate_up, down = (quantize(_aligned(stack), format, stacked=True) for stack in form.stacks(module))
+    gate_up, down = (quantize(aligned(stack), format, stacked=True) for stack in form.stacks(module))
     biases = zip(("gate_up_bias", "down_bias"), map(module.get_parameter, form.bias_names), strict=False)
     twin = form.build(gate_up, down, precision=precision, **dict(biases))
-    _inherit(twin, module)
+    inherit(twin, module)
     return twin
 
 
@@ -65,15 +67,10 @@ def _convert_layers(index: ModuleIndex, skip: Sequence[str], block: int, report:
             report.skipped[name] = reason
         else:
             report.converted.append(name)
-    chosen = set(report.converted)
-    scales: dict[str, Tensor] = {}
-    for name in report.converted:
-        group = [one for one in scale_group(name) if one in chosen]
-        if report.format == "nvfp4" and len(group) > 1 and name not in scales:
-            scales |= dict.fromkeys(group, shared_global_scale(dense_weight(layer_of(one)) for one in group))
-        index.replace(
-            name, _quantized_twin(layer_of(name), report.format, report.precision, scales.get(name))
-        )
+    for group in scale_groups(report.converted):
+        scale = shared_global_scale([dense_weight(layer_of(name)) for name in group], report.format)
+        for name in group:
+            index.replace(name, _quantized_twin(layer_of(name), report.format, report.precision, scale))
 
 
 def _convert_experts(index: ModuleIndex, skip: Sequence[str], block: int, report: ConversionReport) -> None:
@@ -164,6 +161,7 @@ def convert(
     _convert_experts(index, patterns, block, report)
     _leave_pytorch_fast_paths(model)
     prepare_for_lora(model)
+    refuse_framework_saving(model)
     if fuse:
         report.fusion = _fuse(model, to_fuse, norms=fuse_norms)
     report.bytes_after = weight_bytes(model)

@@ -19,7 +19,7 @@ _DENSE_CLASSES = {
 }
 
 
-def _dense_class(module: nn.Module) -> type[nn.Module] | None:
+def dense_class(module: nn.Module) -> type[nn.Module] | None:
     for base in type(module).__mro__:
         if base is nn.Linear or (base.__module__, base.__name__) in _DENSE_CLASSES:
             return base
@@ -27,7 +27,7 @@ def _dense_class(module: nn.Module) -> type[nn.Module] | None:
 
 
 def is_dense(module: nn.Module) -> bool:
-    return _dense_class(module) is not None and not isinstance(module, Linear)
+    return dense_class(module) is not None and not isinstance(module, Linear)
 
 
 def dense_weight(layer: nn.Module) -> torch.Tensor:
@@ -39,7 +39,7 @@ def dense_weight(layer: nn.Module) -> torch.Tensor:
 def _reason_in_layer(layer: nn.Module) -> str | None:
     if isinstance(layer, Linear):
         return "already quantized"
-    base = _dense_class(layer)
+    base = dense_class(layer)
     if base is None or type(layer).forward is not base.forward or "forward" in vars(layer):
         return "has a forward pass of its own"
     if type(layer._parameters.get("weight")) is not nn.Parameter:

@@ -1,6 +1,6 @@
 """One NVFP4 global scale for the layers that serving engines join, since they keep only one for all."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -25,8 +25,16 @@ def scale_group(name: str) -> list[str]:
     return [prefix + dot + one for one in next((group for group in _JOINED if last in group), [last])]
 
 
-def shared_global_scale(weights: Iterable[Tensor]) -> Tensor:
-    """What `quantize` would compute for these finite weights as one matrix."""
+def scale_groups(names: Collection[str]) -> list[tuple[str, ...]]:
+    """Divides the layers that are to be quantized into those that share a scale, in their order."""
+    chosen = set(names)
+    return list(dict.fromkeys(tuple(one for one in scale_group(name) if one in chosen) for name in names))
+
+
+def shared_global_scale(weights: Sequence[Tensor], format: str) -> Tensor | None:
+    """What `quantize` would compute for a group's finite weights as one matrix. None if it shares none."""
+    if format != "nvfp4" or len(weights) == 1:
+        return None
     extremes = [extreme.float() for weight in weights for extreme in weight.aminmax()]
     block = torch.stack([extreme.to(extremes[0].device) for extreme in extremes])[:, None].repeat(1, 16)
     return quantize(block).global_scale

@@ -14,6 +14,7 @@ from fourge.checkpoints.entry import Device
 from fourge.checkpoints.stored import json_object
 from fourge.conversion import convert, fuse
 from fourge.conversion.adapters import prepare_for_lora
+from fourge.conversion.guard import refuse_framework_saving
 from fourge.integrations.layers import LayerReader
 from fourge.integrations.pipelines import load_pipeline
 from fourge.integrations.placement import DeviceMap, Placement
@@ -142,6 +143,7 @@ def from_pretrained(
     fuse(model)
     placement.connect(model)
     prepare_for_lora(model)
+    refuse_framework_saving(model)
     if is_transformers:
         transformers_models.finish(model, name)
     return model.eval()

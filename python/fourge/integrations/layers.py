@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from fourge import checkpoints
 from fourge.checkpoints import Checkpoint, Weight
-from fourge.conversion import _inherit
-from fourge.conversion.eligibility import _dense_class
+from fourge.conversion import inherit
+from fourge.conversion.eligibility import dense_class
 from fourge.conversion.experts import ExpertsForm, replace_experts
 from fourge.conversion.module_index import ModuleIndex
 from fourge.integrations.stand_in import StandIn
@@ -88,7 +88,7 @@ class LayerReader:
         )  # fmt: skip
 
     def _replace(self, name: str, twin: nn.Module) -> None:
-        _inherit(twin, self._index.model.get_submodule(name))
+        inherit(twin, self._index.model.get_submodule(name))
         self._index.replace(name, twin)
 
     def _read_matrix(self, stand_in: StandIn, holders: list[tuple[str, str]]) -> None:
@@ -156,7 +156,7 @@ class LayerReader:
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:
-    base = _dense_class(layer)
+    base = dense_class(layer)
     holds_more = layer._parameters.keys() - {"weight", "bias"} or layer._buffers or layer._modules
     return base is not None and type(layer).forward is base.forward and not holds_more
 

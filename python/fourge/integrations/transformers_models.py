@@ -41,7 +41,7 @@ class Quantizer(HfQuantizer):
     is_trainable = False
 
     def is_serializable(self) -> bool:
-        raise ValueError("transformers cannot save a model that Fourge loaded; use fourge.save_pretrained")
+        return False
 
 
 class _Unread:
@@ -81,7 +81,7 @@ def _generation_config(request: Request, config: dict[str, Any]) -> Any:
     return transformers.GenerationConfig.from_dict(_without_recipe(config), _from_model_config=True)
 
 
-def _skeleton(model_class: Any, config: Any) -> Any:
+def build_skeleton(model_class: Any, config: Any) -> Any:
     """The model on the meta device. An Auto class chooses its class, and may take part of `config`."""
     if model_class is None:
         named = getattr(transformers, (config.architectures or ["?"])[0], None)
@@ -94,7 +94,7 @@ def _skeleton(model_class: Any, config: Any) -> Any:
         return model_class.from_config(config, trust_remote_code=False)
 
 
-class _Names:
+class TensorNames:
     """Where transformers would put a checkpoint's tensors."""
 
     def __init__(self, skeleton: Any, key_mapping: Any) -> None:
@@ -125,7 +125,7 @@ class _Names:
 
 def _stand_ins(request: Request, skeleton: Any, outline: Outline) -> dict[str, Any]:
     """The state to load. Adds the experts to `outline`."""
-    names = _Names(skeleton, request.options.get("key_mapping"))
+    names = TensorNames(skeleton, request.options.get("key_mapping"))
     state: dict[str, Any] = {}
     entries = dict(request.checkpoint.entries)
     for source in request.checkpoint.experts.values():
@@ -169,7 +169,7 @@ def build(request: Request) -> Outline:
     checkpoint, given = request.checkpoint, request.config
     values = given.to_dict() if isinstance(given, transformers.PreTrainedConfig) else given
     config, options = read_config(values, **request.options)
-    skeleton = _skeleton(request.model_class, config)
+    skeleton = build_skeleton(request.model_class, config)
     outline = Outline(skeleton, request.float_type())
     # The hub's kernels are downloaded code, and would take the place of layers that are about to be fused.
     options = {"use_kernels": False} | options

@@ -15,7 +15,7 @@ from fourge.nn.quantized import QuantizedModule
 from fourge.qtensor import QTensor, quantize
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def aligned(tensor: Tensor) -> Tensor:
     """A mapped file such as GPT-2's starts its tensors at odd addresses, which the kernels refuse."""
     return tensor.clone() if tensor.data_ptr() % tensor.element_size() else tensor
 
@@ -24,7 +24,7 @@ def as_bias(bias: Tensor | None) -> nn.Parameter | None:
     if bias is None:
         return None
     parameter = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, requires_grad=False)
-    parameter.data = _aligned(parameter.data)
+    parameter.data = aligned(parameter.data)
     return parameter
 
 
@@ -74,7 +74,7 @@ class Linear(QuantizedModule, nn.Linear):  # type: ignore[override]
             input_scale = scale_tensor("Linear: input_scale", input_scale, qweight.device, may_be_zero=True)
         self.register_parameter("bias", as_bias(bias))
         for name, tensor in (("smooth", smooth), ("input_scale", input_scale)):
-            self.register_buffer(name, None if tensor is None else _aligned(tensor.detach()))
+            self.register_buffer(name, None if tensor is None else aligned(tensor.detach()))
         self._note_calibration()
         # A call without tokens refuses bad arguments now, and not in the middle of a model's first pass.
         with torch.no_grad():
@@ -93,7 +93,7 @@ class Linear(QuantizedModule, nn.Linear):  # type: ignore[override]
         """Quantizes a plain `[out_features, in_features]` weight."""
         if not isinstance(weight, Tensor):
             raise ValueError(f"from_float: weight is a {type(weight).__name__}, but must be a tensor")
-        qweight = quantize(_aligned(weight.detach()), format)
+        qweight = quantize(aligned(weight.detach()), format)
         return cls(qweight, bias, precision=precision, activation=activation, dtype=weight.dtype)
 
     def forward(self, input: Tensor) -> Tensor:

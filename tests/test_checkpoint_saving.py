@@ -154,7 +154,10 @@ WEIGHT = torch.arange(128.0).view(2, 64)
         (lambda: Linear(fourge.quantize(WEIGHT, "mxfp4", 2.0)), "'0'.*global scale in mxfp4"),
         (lambda: Linear(fourge.quantize(WEIGHT, "mxfp4", block=16)), "'0'.*blocks of 16"),
         (lambda: Linear(fourge.quantize(WEIGHT)).to("meta"), "'0'.*meta device"),
-        (lambda: nn.ModuleDict({"base_layer": Linear.from_float(WEIGHT)}), "'0' with its adapter"),
+        (
+            lambda: nn.ModuleDict({"base_layer": Linear.from_float(WEIGHT), "lora_A": nn.Linear(64, 1)}),
+            "'0' with its adapter",
+        ),
         (lambda: nn.Linear(4, 4), "without quantized layers"),
     ],
 )

@@ -147,6 +147,13 @@ def test_no_checkpoint_is_replaced_unasked(tmp_path, capsys, source):
     assert open_checkpoint(source).dialect == "plain"
 
 
+def test_no_other_file_is_replaced_unasked(tmp_path, capsys, source):
+    (source / "README.md").write_text("the model's")
+    (tmp_path / "README.md").write_text("mine")
+    assert "already has README.md" in run_fourge(capsys, "quantize", source, tmp_path).status
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
 def test_a_stopped_run_leaves_nothing(tmp_path, capsys, source):
     with mock.patch.object(
         writer.Writer, "finish", side_effect=lambda *_: signal.raise_signal(signal.SIGTERM)

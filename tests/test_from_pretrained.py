@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 
 import pytest
 import torch
@@ -242,6 +243,36 @@ def test_extra_tensors_can_be_left_out_with_a_warning(saved):
 def test_bad_arguments_are_refused(saved, options, message):
     with pytest.raises(ValueError, match=message):
         fourge.from_pretrained(saved.write(), **options)
+
+
+def test_a_plain_checkpoints_index_may_have_a_byte_order_mark(tmp_path):
+    model, tokens = tiny_models.llama(), torch.arange(8)[None]
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(index.read_text(), encoding="utf-8-sig", newline="\r\n")
+    fourge.convert(model)
+    assert torch.equal(fourge.from_pretrained(tmp_path, device="cpu")(tokens).logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("edit", [{"hidden_size": "64"}, {"model_type": "\x1b[2J"}, {"hidden_act": "none"}])
+def test_a_configuration_that_transformers_rejects_is_named(saved, edit):
+    saved.config |= edit
+    with pytest.raises(ValueError, match=r"quantized: .* config\.json") as refusal:
+        fourge.from_pretrained(saved.write())
+    assert str(refusal.value).isprintable()
+
+
+def test_a_tensors_name_reaches_no_log(saved, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    folder = saved.write(quantized(saved.state) | {"\x1b]0;title\x07": torch.ones(1)})
+    with caplog.at_level(logging.WARNING, "transformers"), pytest.raises(ValueError, match=r"\\x1b\]0;title"):
+        fourge.from_pretrained(folder)
+    assert "title" not in caplog.text
+
+
+def test_torch_dtype_is_not_ignored(saved):
+    with pytest.raises(ValueError, match="called dtype"):
+        fourge.from_pretrained(saved.write(), torch_dtype=torch.float16)
 
 
 def test_transformers_does_not_save_files_that_nothing_reads(saved):

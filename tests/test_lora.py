@@ -81,6 +81,21 @@ def test_transformers_loads_and_disables_adapters(models):
     assert_both_change((model, twin), lambda one: one.disable_adapters())
 
 
+@pytest.mark.filterwarnings("ignore:.*keep their own global scales")
+def test_an_adapter_beside_the_weights_loads_and_can_be_deleted_for_saving(models, tmp_path):
+    model, _, _, adapter = models
+    base = logits(model)
+    fourge.save_pretrained(model, adapter)
+    both = fourge.from_pretrained(adapter, device=model.device)
+    model.load_adapter(str(adapter))
+    assert torch.equal(logits(both), logits(model))
+    with pytest.raises(ValueError, match="with its adapter"):
+        fourge.save_pretrained(both, tmp_path / "again")
+    both.delete_adapter("default")
+    fourge.save_pretrained(both, tmp_path / "again")
+    assert torch.equal(logits(fourge.from_pretrained(tmp_path / "again", device=model.device)), base)
+
+
 def test_an_adapter_for_experts_is_refused(tmp_path):
     model = moe_model("Qwen3Moe")
     config = lora(["q_proj"], target_parameters=["mlp.experts.gate_up_proj"])
@@ -90,7 +105,7 @@ def test_an_adapter_for_experts_is_refused(tmp_path):
         peft.PeftModel.from_pretrained(model, tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:target_parameters", "ignore:Already found a `peft_config`")
+@pytest.mark.filterwarnings("ignore:target_parameters", "ignore:Adapter default was", "ignore:Already found")
 @pytest.mark.parametrize("has_another", [False, True])
 def test_transformers_refuses_an_adapter_for_experts_and_keeps_none_of_it(tmp_path, has_another):
     model = moe_model("Qwen3Moe")

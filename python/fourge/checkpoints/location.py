@@ -126,7 +126,7 @@ def _indexed(index: Path) -> dict[str, Path]:
     names = _weight_map(index)
     paths = {}
     for file, tensor in {file: tensor for tensor, file in names.items()}.items():
-        if Path(file).name != file or not file.isprintable():
+        if not file or Path(file).name != file or not file.isprintable():
             raise ValueError(f"{index}: puts tensor {tensor!r} in {file!r}, which is not a file's plain name")
         paths[file] = index.with_name(file)
         if not paths[file].is_file():

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,15 @@ from fourge.nn.quantized import QuantizedModule
 from fourge.qtensor import QTensor
 
 
+def _own_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Without PEFT's wrappers, which stay behind when transformers deletes an adapter."""
+    for name, module in model.named_modules(remove_duplicate=False):
+        if "base_layer" not in module._modules:
+            yield name.replace(".base_layer", ""), module
+        elif any(not key.startswith("base_layer.") for key, _ in module.named_parameters()):
+            raise ValueError(f"cannot save {name!r} with its adapter: unload or delete that first")
+
+
 class _Contents:
     """What `state_dict` holds, without the copy that it makes of every joined layer."""
 
@@ -25,12 +35,8 @@ class _Contents:
         self.plain: dict[str, Tensor] = {}
         self.layers: dict[str, Linear | Embedding] = {}
         self.experts: dict[str, Experts] = {}
-        for name, module in model.named_modules(remove_duplicate=False):
+        for name, module in _own_modules(model):
             prefix = f"{name}." if name else ""
-            if "base_layer" in module._modules:
-                raise ValueError(
-                    f"cannot save {name!r} with its adapter: unload that, and save it on its own"
-                )
             if any(tensor.is_meta for tensor in (*module.parameters(False), *module.buffers(False))):
                 raise ValueError(f"cannot save {name!r}: it is on the meta device, and has no values")
             if isinstance(module, Experts):
@@ -111,7 +117,7 @@ def save_pretrained(
 
     with staged(Path(folder).expanduser()) as new, torch.no_grad():
         writer = Writer(new, max_shard_bytes)
-        writer.ignored += [name for name, module in model.named_modules() if isinstance(module, nn.Linear)
+        writer.ignored += [name for name, module in _own_modules(model) if isinstance(module, nn.Linear)
                            and name not in contents.layers]  # fmt: skip
         for name, tensor in plain.items():
             writer.add_plain(name, tensor)

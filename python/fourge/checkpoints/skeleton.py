@@ -1,6 +1,7 @@
 """A checkpoint's model on the meta device, which tells what each of its tensors is for."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -43,16 +44,25 @@ def _of_transformers(config: dict[str, Any]) -> Skeleton:
     return Skeleton(model, names.target, names.container)
 
 
+@contextlib.contextmanager
+def building_model(checkpoint: Checkpoint) -> Iterator[None]:
+    """Each model checks its configuration in its own way, and may quote it."""
+    try:
+        yield
+    except Exception as error:
+        reason = " ".join(str(error).strip().partition("\n\n")[0].split())
+        raise ValueError(
+            f"{checkpoint.path}: cannot build the model of its config.json: {reason!r:.400}"
+        ) from error
+
+
 def skeleton_of(checkpoint: Checkpoint) -> Skeleton:
     """Never runs code from the model's repository."""
     config = checkpoint.config
     if not config.keys() & {"model_type", "_class_name"}:
         raise ValueError(f"{checkpoint.path}: has no config.json that says which model this is")
-    try:
+    with building_model(checkpoint):
         skeleton = _of_diffusers(config) if "_class_name" in config else _of_transformers(config)
-    except Exception as error:  # each model checks its configuration in its own way
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"{checkpoint.path}: cannot build the model of its config.json: {reason}") from error
     skeleton.model.eval()
     return skeleton
 

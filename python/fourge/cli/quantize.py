@@ -29,7 +29,7 @@ def quantize(
     shard_size: Annotated[
         float, typer.Option(min=0, max=1e9, metavar="MB", help="Of each file; this bounds the memory.")
     ] = SHARD_BYTES // _MEGABYTE,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint in OUT.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files in OUT.")] = False,
 ) -> None:
     """Write a 4-bit copy of a model, in the compressed-tensors format."""
     with file_errors():
@@ -45,6 +45,10 @@ def quantize(
             raise ValueError(f"{out}: holds the model itself, whose original weights would be lost")
         work = Quantization(checkpoint, format, [*([] if quantize_head else ["lm_head"]), *(skip or [])])
         others = side_files(name, checkpoint.path)
+        if (taken := [file.name for file in others if (out / file.name).exists()]) and not overwrite:
+            raise ValueError(
+                f"{out}: already has {taken[0]}; give --overwrite to replace it with the model's"
+            )
         # A scheduler's request to stop cleans up as Ctrl-C does.
         handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:

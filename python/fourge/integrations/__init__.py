@@ -100,6 +100,8 @@ def from_pretrained(
         raise ValueError(
             f"from_pretrained: dtype is {dtype!r}, but must be torch.bfloat16, float16 or float32"
         )
+    if "torch_dtype" in options:  # the frameworks would let `dtype` override it
+        raise ValueError("from_pretrained: torch_dtype is given, but that argument is called dtype")
     placement, name = Placement(device, device_map, max_memory), os.fspath(name_or_path)
     hub, files = (
         {key: options.pop(key) for key in keys if key in options} for keys in (_HUB_OPTIONS, _FILE_OPTIONS)
@@ -145,5 +147,5 @@ def from_pretrained(
     prepare_for_lora(model)
     refuse_framework_saving(model)
     if is_transformers:
-        transformers_models.finish(model, name)
+        transformers_models.finish(model, name, checkpoint.path)
     return model.eval()

@@ -13,6 +13,7 @@ from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 from diffusers.loaders.single_file_utils import fetch_diffusers_config
 from torch import Tensor, nn
 
+from fourge.checkpoints.skeleton import building_model
 from fourge.integrations.findings import check_fit
 from fourge.integrations.request import Outline, Request, read_plain
 from fourge.integrations.stand_in import StandIn
@@ -132,7 +133,7 @@ def build(request: Request) -> Outline:
     }
     config = dict(request.config or _inferred_config(request, model_class, state))
     config.pop("quantization_config", None)
-    with _without_weights(dtype):
+    with building_model(checkpoint), _without_weights(dtype):
         model = model_class.from_config(config, **request.options).eval()
     # The conversion for UNets looks for the prefix itself.
     if not isinstance(model, diffusers.UNet2DConditionModel):

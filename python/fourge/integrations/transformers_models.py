@@ -2,12 +2,14 @@
 
 import copy
 import json
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -17,6 +19,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fourge import checkpoints
 from fourge.checkpoints import Entry
+from fourge.checkpoints.skeleton import building_model
 from fourge.conversion.experts import experts_form
 from fourge.integrations.findings import check_fit
 from fourge.integrations.layers import StoredExperts
@@ -25,6 +28,7 @@ from fourge.integrations.side_files import side_file
 from fourge.integrations.stand_in import StandIn
 
 _RECIPE_KEYS = ("quantization_config", "compression_config")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # These only arrange experts as the reader of checkpoints does.
 _STACKING = ("MergeModulelist", "Concatenate", "Transpose")
 
@@ -151,6 +155,18 @@ def _stand_ins(request: Request, skeleton: Any, outline: Outline) -> dict[str, A
     return state
 
 
+def _mapped(checkpoint: checkpoints.Checkpoint) -> dict[str, Tensor]:
+    """A plain checkpoint's state. Weights that are about to be quantized then take no memory."""
+    files = {path: safe_open(path, "pt") for path in checkpoint.files}
+    return {name: files[entry.data.file.path].get_tensor(name) for name, entry in checkpoint.entries.items()}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """transformers' report prints tensors' names raw. `check_fit` tells all of it but failed conversions."""
+    message = record.getMessage()
+    return "LOAD REPORT" not in message or "CONVERSION" in message
+
+
 def _forget_quantized_ties(model: Any, declared: dict[str, str]) -> None:
     """transformers ties weights again on some occasions, and would not find those that are quantized."""
     kept = {
@@ -168,26 +184,27 @@ def _forget_quantized_ties(model: Any, declared: dict[str, str]) -> None:
 def build(request: Request) -> Outline:
     checkpoint, given = request.checkpoint, request.config
     values = given.to_dict() if isinstance(given, transformers.PreTrainedConfig) else given
-    config, options = read_config(values, **request.options)
-    skeleton = build_skeleton(request.model_class, config)
+    with building_model(checkpoint):
+        config, options = read_config(values, **request.options)
+        skeleton = build_skeleton(request.model_class, config)
     outline = Outline(skeleton, request.float_type())
     # The hub's kernels are downloaded code, and would take the place of layers that are about to be fused.
     options = {"use_kernels": False} | options
     if skeleton.can_generate():
         options.setdefault("generation_config", _generation_config(request, values))
-    if checkpoint.dialect == "plain" and checkpoint.path.is_dir():
-        path = str(
-            checkpoint.path
-        )  # transformers maps the files, so weights that are replaced take no memory
-    else:
-        path, options["state_dict"] = None, _stand_ins(request, skeleton, outline)
+    is_mapped = checkpoint.dialect == "plain" and checkpoint.files[0].suffix != ".gguf"
+    options["state_dict"] = _mapped(checkpoint) if is_mapped else _stand_ins(request, skeleton, outline)
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(_is_news)
     try:
         outline.model, found = type(skeleton).from_pretrained(
-            path, config=config if type(config) is type(skeleton.config) else config.get_text_config(),
+            None, config=config if type(config) is type(skeleton.config) else config.get_text_config(),
             dtype=outline.dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options,
         )  # fmt: skip
     except RuntimeError as error:
         raise ValueError(f"{checkpoint.path}: does not load as {type(skeleton).__name__}: {error}") from error
+    finally:
+        logger.removeFilter(_is_news)
     check_fit(
         checkpoint, skeleton, missing=found["missing_keys"], unexpected=found["unexpected_keys"],
         mismatched=found["mismatched_keys"], strict=request.strict,
@@ -196,6 +213,8 @@ def build(request: Request) -> Outline:
     return outline
 
 
-def finish(model: Any, name: str) -> None:
+def finish(model: Any, name: str, path: Path) -> None:
     model.name_or_path = model.config.name_or_path = name
     model.hf_quantizer = Quantizer(_Settings())
+    if all((path / file).is_file() for file in _ADAPTER_FILES):  # as transformers does
+        model.load_adapter(str(path))

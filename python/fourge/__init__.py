@@ -1,6 +1,6 @@
 """Fused NVFP4 and MXFP4 kernels for PyTorch, on NVIDIA GPUs and on CPUs."""
 
-from fourge import nn
+from fourge import distributed, nn
 from fourge._library import native as _native
 from fourge.checkpoints import load_weights, save_pretrained
 from fourge.conversion import ConversionReport, convert
@@ -27,6 +27,7 @@ __all__ = [
     "QTensor",
     "cat",
     "convert",
+    "distributed",
     "from_pretrained",
     "gated_linear",
     "layer_norm",

@@ -14,6 +14,7 @@ from fourge.checkpoints.entry import Weight
 from fourge.checkpoints.findings import unshared
 from fourge.checkpoints.staging import staged
 from fourge.checkpoints.writer import SHARD_BYTES, ExpertNames, Writer
+from fourge.distributed import ExpertParallel
 from fourge.nn import Embedding, Experts, Linear
 from fourge.nn.quantized import QuantizedModule
 from fourge.qtensor import QTensor
@@ -39,6 +40,8 @@ class _Contents:
             prefix = f"{name}." if name else ""
             if any(tensor.is_meta for tensor in (*module.parameters(False), *module.buffers(False))):
                 raise ValueError(f"cannot save {name!r}: it is on the meta device, and has no values")
+            if isinstance(module, ExpertParallel):
+                raise ValueError(f"cannot save {name!r}: it holds only one rank's experts")
             if isinstance(module, Experts):
                 self.experts[name] = module
             elif isinstance(module, Linear | Embedding):

@@ -15,6 +15,7 @@ from fourge.checkpoints.stored import json_object
 from fourge.conversion import convert, fuse
 from fourge.conversion.adapters import prepare_for_lora
 from fourge.conversion.guard import refuse_framework_saving
+from fourge.distributed.loading import ExpertShare
 from fourge.integrations.layers import LayerReader
 from fourge.integrations.pipelines import load_pipeline
 from fourge.integrations.placement import DeviceMap, Placement
@@ -58,11 +59,13 @@ def quantize_plain(model: nn.Module, path: object, format: str, precision: str |
         raise ValueError(f"cannot quantize any layer of {path}: {reason}")
 
 
-def _fill(outline: Outline, checkpoint: Checkpoint, precision: str | None, placement: Placement) -> None:
+def _fill(
+    outline: Outline, checkpoint: Checkpoint, precision: str | None, placement: Placement, share: ExpertShare
+) -> None:
     reader = LayerReader(outline.model, checkpoint, precision, placement.device_of)
     reader.read_matrices()
     for name, stored in outline.experts.items():
-        reader.read_experts(name, stored, outline.dtype)
+        reader.read_experts(name, stored, outline.dtype, share)
 
 
 def from_pretrained(
@@ -77,6 +80,8 @@ def from_pretrained(
     config: Any = None,
     format: str = "nvfp4",
     strict: bool = True,
+    expert_group: "torch.distributed.ProcessGroup | None" = None,
+    expert_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
     """Returns a fused transformers model, diffusers model or diffusers pipeline, for inference.
@@ -92,6 +97,8 @@ def from_pretrained(
         config: Replaces config.json: a dictionary, a transformers configuration, or a file or its folder.
         format: For a checkpoint that is not quantized, which goes through `convert`.
         strict: Whether tensors that the model has no place for raise ValueError, or only a warning.
+        expert_group: Its ranks all make this call, and each reads an equal share of the experts.
+        expert_options: `max_tokens` and `timeout` of `fourge.distributed.ExpertParallel`.
         options: Those of `fourge.checkpoints.open_checkpoint`. The rest go to the framework.
     """
     # Refuses bad arguments before anything is downloaded.
@@ -103,11 +110,13 @@ def from_pretrained(
     if "torch_dtype" in options:  # the frameworks would let `dtype` override it
         raise ValueError("from_pretrained: torch_dtype is given, but that argument is called dtype")
     placement, name = Placement(device, device_map, max_memory), os.fspath(name_or_path)
+    share = ExpertShare(expert_group, expert_options)
     hub, files = (
         {key: options.pop(key) for key in keys if key in options} for keys in (_HUB_OPTIONS, _FILE_OPTIONS)
     )
 
     if not files.get("subfolder") and (index := side_file(name, "model_index.json", hub)):
+        share.check(name, has_experts=False)
         if list(placement.devices) != [""] or model_class or config:
             raise ValueError(f"{name}: is a pipeline, which takes one device, and no model_class or config")
         shared: dict[str, Any] = {
@@ -136,11 +145,12 @@ def from_pretrained(
 
         outline = diffusers_models.build(request)
 
+    share.check(checkpoint.path, has_experts=bool(outline.experts))
     model = outline.model.requires_grad_(False)
     if checkpoint.dialect == "plain":
         quantize_plain(model, checkpoint.path, format, precision)
     placement.plan(model)
-    _fill(outline, checkpoint, precision, placement)
+    _fill(outline, checkpoint, precision, placement, share)
     placement.move(model)
     fuse(model)
     placement.connect(model)

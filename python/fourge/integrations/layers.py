@@ -15,6 +15,7 @@ from fourge.conversion import inherit
 from fourge.conversion.eligibility import dense_class
 from fourge.conversion.experts import ExpertsForm, replace_experts
 from fourge.conversion.module_index import ModuleIndex
+from fourge.distributed.loading import ExpertShare
 from fourge.integrations.stand_in import StandIn
 from fourge.nn import Embedding, Linear
 from fourge.qtensor import QTensor, cat
@@ -132,11 +133,11 @@ class LayerReader:
         for key, holders in tied.items():
             self._read_matrix(stand_ins[key], holders)
 
-    def read_experts(self, name: str, stored: StoredExperts, dtype: torch.dtype) -> None:
+    def read_experts(self, name: str, stored: StoredExperts, dtype: torch.dtype, share: ExpertShare) -> None:
         source, form, shapes = stored
-        gate_up, down, *biases = source.read(device=self._device_of(name))
+        gate_up, down, *biases = source.read(share.of(source.count, name), self._device_of(name))
         first = source.entries[0]
-        found = [weight.value.shape for weight in (gate_up, down)]
+        found = [(source.count, *weight.value.shape[1:]) for weight in (gate_up, down)]
         if found != shapes:
             stacks = [" and ".join(str(list(shape)) for shape in pair) for pair in (found, shapes)]
             raise first.data.error(f"belongs to experts of {stacks[0]}, but the model's are {stacks[1]}")
@@ -152,7 +153,8 @@ class LayerReader:
             options[f"{part}_bias"] = None if bias is None else bias.to(dtype)
             if first.is_fp4 and first.activations == first.format:
                 options[f"{part}_input_scale"] = weight.input_scale
-        replace_experts(self._index, name, form.build(gate_up.value, down.value, **options))  # type: ignore[arg-type]
+        experts = form.build(gate_up.value, down.value, **options)  # type: ignore[arg-type]
+        replace_experts(self._index, name, share.joined(experts))
 
 
 def _is_plain_linear(layer: nn.Module) -> bool:

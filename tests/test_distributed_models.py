@@ -20,6 +20,17 @@ from tiny_moe_models import moe_model
 from twins import exact_bound, relative_error
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "expert_parallel.py"
+# Under torchrun, three processes would each spend many seconds on imports.
+TWO_RANKS = """
+import os, runpy, sys
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+import fourge.integrations.transformers_models, transformers.models.qwen3_moe.modeling_qwen3_moe
+child = os.fork()
+os.environ.update(RANK="0" if child else "1", WORLD_SIZE="2")
+runpy.run_path(sys.argv.pop(), run_name="__main__")
+sys.stdout.flush()
+os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
+"""
 
 
 @pytest.fixture
@@ -91,10 +102,10 @@ def test_models_that_cannot_be_shared_are_refused(load, tmp_path, model, message
 def test_the_example_generates_what_one_process_does(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     printed = subprocess.run(
-        [sys.executable, *launch.split(), EXAMPLE], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        stdout=subprocess.PIPE, text=True, timeout=300, check=True,
+        [sys.executable, "-", EXAMPLE], env=os.environ | place | {"OMP_NUM_THREADS": "1"},
+        input=TWO_RANKS, stdout=subprocess.PIPE, text=True, timeout=300, check=True,
     ).stdout  # fmt: skip
     runpy.run_path(str(EXAMPLE))["write_tiny_checkpoint"](tmp_path)
     whole = fourge.from_pretrained(tmp_path, device="cpu")

@@ -33,7 +33,7 @@ _ALGORITHMS = {
 }
 # These models multiply by their stacks from the left, and ModelOpt leaves them so.
 _TRANSPOSED_MODELS = ("llama4", "llama4_text", "gpt_oss")
-_BAND_ROWS = 256
+_BAND_ROWS = 512
 
 
 def matches(source: Source) -> bool:

@@ -102,7 +102,7 @@ def _tile_scales(scales: Tensor, stacked: bool) -> Tensor:
 
 @register_fake("fourge::linear_scales")
 def _linear_scales(codes: Tensor, _scales: Tensor, _global_scale: Tensor, format: str, block: int) -> Tensor:
-    return codes.new_empty((*codes.shape[:-1], columns_of(codes, format, block) // block))
+    return codes.new_empty((*codes.shape[:-1], columns_of(codes, format, block) // block), dtype=torch.uint8)
 
 
 @register_fake("fourge::route")

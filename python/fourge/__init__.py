@@ -1,6 +1,6 @@
 """Fused NVFP4 and MXFP4 kernels for PyTorch, on NVIDIA GPUs and on CPUs."""
 
-from fourge import distributed, nn
+from fourge import distributed, migration, nn
 from fourge._library import native as _native
 from fourge.checkpoints import load_weights, save_pretrained
 from fourge.conversion import ConversionReport, convert
@@ -34,6 +34,7 @@ __all__ = [
     "linear",
     "linear_configs",
     "load_weights",
+    "migration",
     "moe",
     "moe_configs",
     "moe_down",

@@ -40,7 +40,7 @@ def inherit(twin: nn.Module, module: nn.Module) -> None:
     twin.train(module.training)
 
 
-def _quantized_twin(layer: nn.Module, format: str, precision: str, scale: Tensor | None) -> Linear:
+def quantized_twin(layer: nn.Module, format: str, precision: str, scale: Tensor | None) -> Linear:
     weight = aligned(dense_weight(layer))
     # Each layer owns its scale: safetensors refuses shared memory, and a state may load other values.
     qweight = quantize(weight, format, None if scale is None else scale.to(weight.device, copy=True))
@@ -70,7 +70,7 @@ def _convert_layers(index: ModuleIndex, skip: Sequence[str], block: int, report:
     for group in scale_groups(report.converted):
         scale = shared_global_scale([dense_weight(layer_of(name)) for name in group], report.format)
         for name in group:
-            index.replace(name, _quantized_twin(layer_of(name), report.format, report.precision, scale))
+            index.replace(name, quantized_twin(layer_of(name), report.format, report.precision, scale))
 
 
 def _convert_experts(index: ModuleIndex, skip: Sequence[str], block: int, report: ConversionReport) -> None:

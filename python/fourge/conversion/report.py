@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -30,8 +31,16 @@ def _by_reason(verb: str, reasons: dict[str, str]) -> list[str]:
     ]
 
 
+class _Report:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from fourge.migration import add_new_fields  # which imports this module
+
+        vars(self).update(state)
+        add_new_fields(self)
+
+
 @dataclass
-class FusionReport:
+class FusionReport(_Report):
     fused: dict[str, str | None] = field(default_factory=dict)
     """Each fused MLP, and the norm that is fused with it, if one is."""
     unfused: dict[str, str] = field(default_factory=dict)
@@ -63,7 +72,7 @@ class FusionReport:
 
 
 @dataclass
-class ConversionReport:
+class ConversionReport(_Report):
     format: str
     precision: str
     converted: list[str] = field(default_factory=list)

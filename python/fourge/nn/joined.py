@@ -178,3 +178,13 @@ class JoinedPart(Linear):
             self._whole.write_part(self._index, alone, metadata.get("assign_to_params_buffers", False))
             self._buffers.update({name: alone._buffers[name] for name in self._buffers})
             self._note_calibration()
+
+
+def __getattr__(name: str) -> type:
+    """Earlier releases' pickles look for their classes here."""
+    if name not in ("JoinedHalf", "JoinedLinear"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from fourge import migration  # which imports this module
+
+    found: type = getattr(migration, name)
+    return found

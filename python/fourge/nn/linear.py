@@ -161,6 +161,13 @@ class Linear(QuantizedModule, nn.Linear):  # type: ignore[override]
         super()._load_from_state_dict(*arguments)
         self._note_calibration()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "smooth" not in state["_buffers"]:
+            from fourge.migration import upgrade_linear  # which imports this module
+
+            upgrade_linear(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
     def extra_repr(self) -> str:
         options = f"{super().extra_repr()}, format={self.format}, precision={self.precision}"
         return f"{options}, activation={self.activation}" if self.activation else options

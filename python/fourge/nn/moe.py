@@ -95,6 +95,15 @@ class Experts(nn.Module):
             residual=residual,
         )  # fmt: skip
 
+    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *arguments)
+        if f"{prefix}down_proj" in state:
+            errors: list[str] = arguments[-1]
+            errors.append(
+                f"the state holds {prefix}down_proj unquantized. If an earlier Fourge converted its model, "
+                "call fourge.migration.convert_like(model, state) in place of fourge.convert(model)"
+            )
+
     def extra_repr(self) -> str:
         values = ((field, getattr(self.formula, field.name)) for field in fields(self.formula))
         shown = [f"{field.name}={value}" for field, value in values if value != field.default]

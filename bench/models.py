@@ -260,7 +260,9 @@ def run(case: str, setting: Setting, device: torch.device, profiled: str | None)
         with device:
             contest = CASES[case](setting)
         calls = {name: contest.calls[name] for name in attempted(case, contest.calls)}
-    method = Method(graph=contest.graph and device.type == "cuda", rounds=7 if contest.graph else 21, turn_seconds=0.01)
+    method = Method(
+        graph=contest.graph and device.type == "cuda", rounds=7 if contest.graph else 21, turn_seconds=0.01
+    )
     with holding(fcntl.LOCK_EX):
         timers = attempted(
             case, {name: partial(make_timer, [call], device, method) for name, call in calls.items()}

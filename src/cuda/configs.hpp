@@ -108,7 +108,8 @@ inline constexpr int kMostGathered = 64;
 // A grouped kernel of `tokens` has a main loop for each of these widths, from next_width(tokens, 0) on.
 constexpr int next_width(int tokens, int width) {
   if (tokens <= 64) return width + (width < 48 ? 8 : 16);
-  return width + (width == 128 || width == 144 ? 16 : 32);
+  const bool fine = width == 128 || width == 144 || (tokens < 256 && (width == 64 || width == 80));
+  return width + (fine ? 16 : 32);
 }
 
 // They are all multiples of this.

@@ -29,7 +29,6 @@ struct Windows;
 template <class Pair, int ExponentBits>
 struct Windows<Nvfp4, SixteenBit<Pair, ExponentBits>> {
   static constexpr bool kMoves = false;
-  static constexpr bool kClamps = false;
   static constexpr int kEntries = 256;
   static constexpr uint32_t kRoughBits = 0;
 
@@ -46,7 +45,6 @@ struct Windows<Nvfp4, SixteenBit<Pair, ExponentBits>> {
 template <>
 struct Windows<Nvfp4, Fp8Element> {
   static constexpr bool kMoves = true;
-  static constexpr bool kClamps = false;
   // While a row's scales are powers of two, its weights are exact. Any other scale makes it rough.
   static constexpr uint32_t kRoughBits = 0x87878787;
   static constexpr int kLow = 0x2E;
@@ -80,8 +78,7 @@ struct Windows<Nvfp4, Fp8Element> {
 template <class Element>
 struct Windows<Mxfp4, Element> {
   static constexpr bool kMoves = true;
-  static constexpr bool kClamps = true;
-  static constexpr int kEntries = 128;
+  static constexpr int kEntries = 256;
   static constexpr uint32_t kRoughBits = 0;
   static constexpr int kHeadroom = 2;  // binades, so that most rows move only at their first step
 
@@ -92,7 +89,7 @@ struct Windows<Mxfp4, Element> {
   static FOURGE_DEVICE int first_entry(WindowName name) { return kEntries - 1 - name.top; }
   static FOURGE_DEVICE int exponent(int top) { return top - 127 - Element::kTopExponent; }
   static FOURGE_DEVICE float entry_scale(int entry) {
-    return entry == 0 ? 0 : power_of_two(entry - (kEntries - 1) + Element::kTopExponent);
+    return entry <= kEntries / 2 ? 0 : power_of_two(entry - (kEntries - 1) + Element::kTopExponent);
   }
 };
 
@@ -147,9 +144,7 @@ class ScaleWindow {
 
   [[nodiscard]] FOURGE_DEVICE Entry entry(uint32_t scales, int index) const {
     // A dot product extracts the byte, scales it and adds the base in one instruction.
-    int address = __dp4a(scales, static_cast<uint32_t>(sizeof(Entry)) << 8 * index, origin_);
-    if (Policy::kClamps) address = max(address, static_cast<int>(table_));
-    return read_shared<Entry>(address);
+    return read_shared<Entry>(__dp4a(scales, static_cast<uint32_t>(sizeof(Entry)) << 8 * index, origin_));
   }
 
   // `factor` times what undoes the window.

@@ -47,8 +47,8 @@ struct Config {
 
   static constexpr int kTokenStages = kTokens == 256 ? 4 : kTokens >= 128 ? 3 : kTokens == 64 ? 5 : 8;
 
-  // Registers move between whole warpgroups, so the largest tile brings two idle warps.
-  static constexpr bool kMovesRegisters = kTokens == 256;
+  // Registers move between whole warpgroups, so a large dense tile brings two idle warps.
+  static constexpr bool kMovesRegisters = kTokens >= 128;
   static constexpr int kThreads = kConsumerThreads + (kMovesRegisters || kGrouped ? kWarpgroup : 2 * kWarp);
 
   using Notes = TileNotes<kTokens>;

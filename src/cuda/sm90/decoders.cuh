@@ -1,7 +1,8 @@
 // From a stage of weights to wgmma's register operand. A stage holds one step of the tile's rows.
 //
-// For each tile a consumer calls begin_tile(), then for each later step open(), and for each step adjust()
-// while no wgmma runs, and expand() for each round. restore() then undoes whatever scaled a row's sums.
+// For each tile a consumer calls begin_tile(), and open() for each later step. In each step it calls adjust()
+// while no wgmma runs, and expand() for each round, which returns bits from each of its loads of the stage.
+// restore() then undoes whatever scaled a row's sums.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -87,11 +88,11 @@ class Decoder {
     missed_ = false;
   }
 
-  FOURGE_DEVICE void expand(uint32_t stage, int round, Fragments& out) const {
+  FOURGE_DEVICE uint32_t expand(uint32_t stage, int round, Fragments& out) const {
     if constexpr (LaneShare == Share::kWords) {
-      expand_words(stage, round, out);
+      return expand_words(stage, round, out);
     } else {
-      expand_chunks(stage, round, out);
+      return expand_chunks(stage, round, out);
     }
   }
 
@@ -121,11 +122,13 @@ class Decoder {
               __any_sync(kAllLanes, misses_any(windows_, scales_));
   }
 
-  FOURGE_DEVICE void expand_words(uint32_t stage, int round, Fragments& out) const {
+  FOURGE_DEVICE uint32_t expand_words(uint32_t stage, int round, Fragments& out) const {
+    uint32_t loaded = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t words[4];
       read_words((stage + line_) ^ (64 * round + 32 * half), words);
+      loaded |= words[0];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int r = i % 2;
@@ -136,16 +139,19 @@ class Decoder {
         for (int pair = 0; pair < 4; ++pair) out[2 * chunk + pair / 2][r + pair % 2 * 2] = pairs[pair];
       }
     }
+    return loaded;
   }
 
-  FOURGE_DEVICE void expand_chunks(uint32_t stage, int round, Fragments& out) const {
+  FOURGE_DEVICE uint32_t expand_chunks(uint32_t stage, int round, Fragments& out) const {
     constexpr int kChunks = 2 * Element::kBytes;  // of 32 codes, in a round
+    uint32_t loaded = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kChunks; ++i) {
       const int r = i % 2;
       const int chunk = round * kChunks + i / 2;
       // Stages are aligned, so the swizzle can be applied to the whole address.
       const auto codes = read_shared<uint4>((stage + codes_[r]) ^ (16 * chunk));
+      loaded |= codes.x;
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const auto entry = windows_[r].entry(scales_[r][chunk / 2], chunk % 2 * 2 + word / 2);
@@ -158,6 +164,7 @@ class Decoder {
         }
       }
     }
+    return loaded;
   }
 
   // A byte for each half chunk of a quarter or, by words, for the lane's half of four chunks.
@@ -225,10 +232,14 @@ class Decoder<Dense, Element, LaneShare> {
   template <int Count>
   FOURGE_DEVICE void adjust(float (&/*sums*/)[Count], bool /*has_sums*/) {}
 
-  FOURGE_DEVICE void expand(uint32_t stage, int /*round*/, Fragments& out) const {
+  FOURGE_DEVICE uint32_t expand(uint32_t stage, int /*round*/, Fragments& out) const {
+    uint32_t loaded = 0;
 #pragma unroll
-    for (int i = 0; i < 4 * kSlicesPerRound; ++i)
+    for (int i = 0; i < 4 * kSlicesPerRound; ++i) {
       read_words(((stage + line_) ^ (i % 4 * 32)) + i / 4 * kRows * kLineBytes, out[i]);
+      loaded |= out[i][0];
+    }
+    return loaded;
   }
 
   [[nodiscard]] FOURGE_DEVICE uint32_t row(int which) const { return own_row(product_, which); }

@@ -41,8 +41,8 @@ class MainLoop {
 #pragma unroll
       for (int round = 1; round <= Decoder::kRounds; ++round) {
         Fragments fragments;
-        decoder_.expand(stage(), round - 1, fragments);
-        if (round == Decoder::kRounds) weights_.release(), weights_.advance();
+        const uint32_t loaded = decoder_.expand(stage(), round - 1, fragments);
+        if (round == Decoder::kRounds) weights_.release_after(loaded), weights_.advance();
         start_round(fragments, sums);
         if (round == Decoder::kRounds && step + 1 < end_step) {
           weights_.wait_until_full();

@@ -93,6 +93,19 @@ class Cursor {
     }
   }
 
+  // For a stage that the warp read itself. An arrival can overtake the loads before it, and the copy engine
+  // would then overwrite what they read. So this one waits for `loaded`, which has bits from each of them.
+  FOURGE_DEVICE void release_after(uint32_t loaded) const {
+    static_assert(Cluster == 1);
+    __syncwarp();
+    // An odd number times the lane is zero only in lane 0.
+    asm volatile(
+        "{ .reg .pred p; .reg .b32 n; mul.lo.u32 n, %1, %2; setp.eq.u32 p, n, 0;"
+        "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(&barriers_.empty[stage_])),
+        "r"(lane_index()), "r"(loaded | 1)
+        : "memory");
+  }
+
  private:
   static FOURGE_DEVICE void wait(uint64_t* barrier, uint32_t phase) {
     spin_until([&] { return ptx::mbarrier_try_wait_parity(barrier, phase); });

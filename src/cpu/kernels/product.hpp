@@ -53,8 +53,9 @@ class TileProduct {
     const int vectors = ceil_div(tile_.rows, kLanes);
     for (int v = 0; v < kTileVectors; ++v) {
       const int64_t row = tile_.first_row + int64_t{kLanes} * smaller(v, vectors - 1);
-      decoders_[v] = Decoder(
-          w_, {{tile_.batch, row}, tile_.ahead_of(row, Tile::kRows), tile_.ahead_of(row, ScaleTile::kRows)});
+      decoders_[v] = Decoder(w_, {{tile_.batch, row},
+                                  tile_.ahead_of(row + tile_.jump, Tile::kRows),
+                                  tile_.ahead_of(row, ScaleTile::kRows)});
     }
     if (tokens_.few()) {
       for (int token = 0; token < tile_.tokens; token += Arithmetic::kUnbufferedTokens) {

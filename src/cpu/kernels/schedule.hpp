@@ -18,6 +18,7 @@ struct Tile {
   int tokens, rows;
   // For prefetching: successive tiles go down this many rows, and then down the same rows of next_batch.
   int64_t strip_rows, next_batch;
+  int64_t jump = 0;  // how far the next tile lies from the rows that follow this one
 
   // Where the tiles will be, `distance` rows on from `row`.
   [[nodiscard]] FOURGE_INLINE RowIndex ahead_of(int64_t row, int distance) const {
@@ -49,6 +50,12 @@ class GatedTiles : public std::array<Tile, 2> {
     } else {
       second.first_row = larger(rows.gate, rows.up);
       within_.interleave = Tile::kRows;
+    }
+    // With runs longer than a tile, successive tiles go back and forth between two runs.
+    if (gate.interleave > Tile::kRows) {
+      const GateRows next = gate_rows(gate, weight_rows, result.first_row + Tile::kRows);
+      first.jump = second.first_row - first.first_row - Tile::kRows;
+      second.jump = smaller(next.gate, next.up) - second.first_row - Tile::kRows;
     }
   }
 

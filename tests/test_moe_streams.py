@@ -8,7 +8,7 @@ import torch
 
 import fourge
 from bounds import check_equal
-from graphs import captured
+from graphs import captured, check_sees_rewritten_scales
 from moe_c_api import MoeCall
 from moe_kernels import every_gpu_kernel, every_precision, one_cpu_and_every_gpu_kernel
 from moe_samples import Layer, received, routing
@@ -95,21 +95,7 @@ def test_scales_rewritten_by_the_kernel_just_before(kernel, precision, tokens, r
         "precision": precision,
     }
     moe = kernel.bound(fourge.moe, arguments)
-
-    def alternate():
-        results = []
-        for byte in (0x38, 0x40) * 5:
-            arguments[rewritten].scales.fill_(byte)
-            results.append(moe(**arguments))
-        return torch.stack(results).view(5, 2, -1)
-
-    eager = alternate()
-    # In a graph the kernels follow each other without the host's delays.
-    graph, replayed = captured(alternate)
-    graph.replay()
-    for result in (eager, replayed):
-        extremes = torch.stack([*result[:, 0].aminmax(), *result[:, 1].aminmax()]).tolist()
-        assert extremes == pytest.approx([64, 64, 128, 128], rel=0.07 if precision == "w4a8" else 0)
+    check_sees_rewritten_scales(lambda: moe(**arguments), arguments[rewritten], precision, rounds=5)
 
 
 @every_gpu_kernel

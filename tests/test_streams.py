@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import fourge
 from bounds import check_same_bytes
-from graphs import captured
+from graphs import captured, check_sees_rewritten_scales
 from samples import PRECISIONS, constant_weights, gaussian, ones, weights
 
 
@@ -27,22 +27,7 @@ def overwrite(target, source):
 def test_scales_rewritten_by_the_kernel_just_before(gpu_kernel, precision):
     linear = bare_linear(gpu_kernel, precision)
     x, w = ones(gpu_kernel.device), constant_weights(gpu_kernel.device, 8192)
-
-    def alternate():
-        results = []
-        for _ in range(10):
-            for byte in (0x38, 0x40):
-                w.scales.fill_(byte)
-                results.append(linear(x, w))
-        return torch.stack(results).view(10, 2, -1)
-
-    eager = alternate()
-    # In a graph the kernels follow each other without the host's delays.
-    graph, replayed = captured(alternate)
-    graph.replay()
-    for result in (eager, replayed):
-        extremes = torch.stack([*result[:, 0].aminmax(), *result[:, 1].aminmax()]).tolist()
-        assert extremes == pytest.approx([64, 64, 128, 128], rel=0.07 if precision == "w4a8" else 0)
+    check_sees_rewritten_scales(lambda: linear(x, w), w, precision, rounds=10)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
